@@ -1,0 +1,57 @@
+"""Quantization-aware training and calibration inside Transformer Engine and Megatron-Core."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from te_quant import megatron, patches
+    from te_quant.api import calibrate, fake_quantize, prepare, quantize, remove, report
+    from te_quant.errors import QuantizationError
+    from te_quant.formats import Format
+    from te_quant.recipe import Recipe, Rule
+    from te_quant.switching import disabled, reuse_weights
+    from te_quant.weights import weight_access
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Format",
+    "QuantizationError",
+    "Recipe",
+    "Rule",
+    "calibrate",
+    "disabled",
+    "fake_quantize",
+    "megatron",
+    "patches",
+    "prepare",
+    "quantize",
+    "remove",
+    "report",
+    "reuse_weights",
+    "weight_access",
+]
+
+_HOMES = {
+    "Format": "formats",
+    "QuantizationError": "errors",
+    "Recipe": "recipe",
+    "Rule": "recipe",
+    "disabled": "switching",
+    "reuse_weights": "switching",
+    "weight_access": "weights",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Names load on first use, so that the command line can answer without importing torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'te_quant' has no attribute {name!r}")
+    if name in ("megatron", "patches"):
+        return import_module(f"te_quant.{name}")
+    globals()[name] = getattr(import_module(f"te_quant.{_HOMES.get(name, 'api')}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

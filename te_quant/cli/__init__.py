@@ -1,0 +1,23 @@
+"""The `te-quant` command: argument parsing and printing. Commands import torch only when they run."""
+
+import sys
+
+import typer
+
+from te_quant.cli.train import train
+from te_quant.errors import QuantizationError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(train)
+
+
+@app.callback()
+def _overview() -> None:
+    """Quantization-aware training in Transformer Engine and Megatron-Core."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="te-quant")
+    except QuantizationError as error:
+        sys.exit(f"error: {error}")

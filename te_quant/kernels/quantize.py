@@ -1,0 +1,187 @@
+"""One-pass kernels for `measure` and `fake_quantize` of `te_quant.formats.reference`."""
+
+from functools import cache
+from math import gcd
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from te_quant.formats import Format
+from te_quant.formats.reference import Matrices, largest_value
+from te_quant.kernels.launch import Launcher, is_aligned, locate, matrix_start
+from te_quant.kernels.rounding import Numerics, choose_step, decode, encode, extent_bits
+
+QUANTIZE_TILE = 2048
+MEASURE_TILE = 16384
+LONGEST_ROW = 32768  # of those that one program can hold in registers
+
+
+class Tiling(NamedTuple):
+    """Memory read as rows of `width` values, in tiles of `rows` x `columns`."""
+
+    width: int
+    rows: int
+    columns: int
+
+    @staticmethod
+    def of_rows(width: int, size: int, longest: int) -> "Tiling":
+        columns = min(width, longest)
+        return Tiling(width, max(size // triton.next_power_of_2(columns), 1), columns)
+
+    def grid(self, rows: int, matrices: int) -> tuple[int, int, int]:
+        return -(-rows // self.rows) * -(-self.width // self.columns), matrices, 1
+
+    def launcher(self, kernel: object, **constants: object) -> Launcher:
+        padded = triton.next_power_of_2(self.rows), triton.next_power_of_2(self.columns)
+        constants.update(WIDTH=self.width, ROWS=self.rows, COLUMNS=self.columns)
+        constants.update(PADDED_ROWS=padded[0], PADDED_COLUMNS=padded[1])
+        warps = min(max(padded[0] * padded[1] // 1024, 4), 16)
+        return Launcher(kernel, constants, num_warps=warps, enable_fp_fusion=False)
+
+
+@triton.jit
+def _tile(
+    rows,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PADDED_ROWS: tl.constexpr,
+    PADDED_COLUMNS: tl.constexpr,
+):
+    """This program's row numbers and which of them exist; its tile's start, offsets and mask."""
+    per_row: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    first_row = (tl.program_id(0) // per_row).to(tl.int64) * ROWS
+    first_column = tl.program_id(0) % per_row * COLUMNS
+    row, column = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, PADDED_COLUMNS)[None, :]
+    exists = row < tl.minimum(rows - first_row, ROWS).to(tl.int32)
+    mask = exists
+    if COLUMNS != PADDED_COLUMNS or WIDTH % COLUMNS != 0:
+        mask = exists & (column < COLUMNS) & (first_column + column < WIDTH)
+    return first_row + row, exists, first_row * WIDTH + first_column, row * WIDTH + column, mask
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["extents"])
+def measure_kernel(
+    first,
+    table,
+    extents,
+    rows: tl.int64,
+    PER_ROW: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PADDED_ROWS: tl.constexpr,
+    PADDED_COLUMNS: tl.constexpr,
+):
+    matrix = tl.program_id(1)
+    row, exists, start, offsets, mask = _tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
+    x = tl.load(matrix_start(first, table, matrix, rows * WIDTH) + start + offsets, mask, 0.0).to(tl.float32)
+    extents = extents.to(tl.pointer_type(tl.int32))
+    if PER_ROW:
+        below, above = extent_bits(x, 1, True)
+        extent = extents + 2 * (matrix * rows + row)
+    else:
+        below, above = extent_bits(x, None, True)
+        extent, exists = extents + 2 * matrix, True
+    tl.atomic_max(extent, below, exists, sem="relaxed")
+    tl.atomic_max(extent + 1, above, exists, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["whole", "blocks"])
+def fake_quantize_kernel(
+    first,
+    table,
+    result,
+    whole,
+    blocks,
+    rows: tl.int64,
+    F: tl.constexpr,
+    SHARING: tl.constexpr,
+    LARGEST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PADDED_ROWS: tl.constexpr,
+    PADDED_COLUMNS: tl.constexpr,
+):
+    """SHARING says what has one scale: the "matrix", each "row" or each "tile"."""
+    matrix = tl.program_id(1).to(tl.int64)
+    row, exists, start, offsets, mask = _tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
+    x = tl.load(matrix_start(first, table, matrix, rows * WIDTH) + start + offsets, mask, 0.0).to(tl.float32)
+    if whole is not None:
+        whole += 2 * matrix
+    if SHARING == "matrix":
+        below, above = tl.load(whole), tl.load(whole + 1)
+    elif blocks is None:
+        below, above = extent_bits(x, 1 if SHARING == "row" else None, F.signed or not F.symmetric)
+        below, above = below.to(tl.float32, bitcast=True), above.to(tl.float32, bitcast=True)
+    elif SHARING == "row":
+        blocks += 2 * (matrix * rows + row)
+        below, above = tl.load(blocks, exists, 0.0), tl.load(blocks + 1, exists, 0.0)
+    else:
+        blocks += 2 * (matrix * tl.num_programs(0) + tl.program_id(0))
+        below, above = tl.load(blocks), tl.load(blocks + 1)
+    step = choose_step(below, above, whole, F)
+    y = decode(encode(x, step, below, F), step, x, LARGEST)
+    tl.store(result + matrix * rows * WIDTH + start + offsets, y.to(result.dtype.element_ty), mask)
+
+
+@cache
+def _measure_plan(dtype: torch.dtype, width: int, per_row: bool, listed: bool) -> tuple[Tiling, Launcher]:
+    tiling = Tiling.of_rows(width, MEASURE_TILE, MEASURE_TILE)
+    return tiling, tiling.launcher(measure_kernel, PER_ROW=per_row)
+
+
+@cache
+def _quantize_plan(
+    format: Format, dtype: torch.dtype, columns: int, listed: bool, given: bool
+) -> tuple[Tiling, Launcher]:
+    """`listed` and `given` say whether a table and block extents are passed, which Triton compiles in."""
+    if format.block_shape:
+        sharing, tiling = "tile", Tiling(columns, *format.block_shape)
+    elif format.granularity == "tensor":
+        sharing, tiling = "matrix", Tiling.of_rows(_any_width(columns), QUANTIZE_TILE, QUANTIZE_TILE)
+    else:
+        longest = QUANTIZE_TILE if given else LONGEST_ROW
+        sharing, tiling = "row", Tiling.of_rows(format.group_size or columns, QUANTIZE_TILE, longest)
+    constants = {"F": Numerics.of(format), "SHARING": sharing, "LARGEST": largest_value(dtype)}
+    return tiling, tiling.launcher(fake_quantize_kernel, **constants)
+
+
+def _any_width(columns: int) -> int:
+    """Where rows do not matter, one width serves most tensors, and so does one compiled kernel."""
+    return gcd(columns, 64)
+
+
+def measure(x: Matrices, per_row: bool = False, into: Tensor | None = None) -> Tensor:
+    first, table = locate(x)
+    count, one = (1, x) if isinstance(x, Tensor) else (len(x), x[0])
+    width = one.shape[-1] if per_row else _any_width(one.shape[-1])
+    rows = one.numel() // width
+    if into is None:
+        into = torch.zeros((count, rows if per_row else 1, 1, 2), dtype=torch.float32, device=first.device)
+    tiling, launch = _measure_plan(first.dtype, width, per_row, table is not None)
+    launch(tiling.grid(rows, count), first, table, into, rows)
+    return into
+
+
+def fake_quantize(
+    x: Matrices, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None, in_place: bool = False
+) -> Tensor:
+    first, table = locate(x)
+    if isinstance(x, Tensor):
+        count, one, result = 1, x, first if in_place else torch.empty_like(first)
+    else:
+        count, one, result = len(x), x[0], first.new_empty((len(x), *x[0].shape))
+    columns = one.shape[-1]
+    if columns > LONGEST_ROW and blocks is None and format.granularity != "tensor":
+        width = format.block(1, columns)[1]
+        if width > LONGEST_ROW:
+            blocks = measure((first if table is None else torch.stack(tuple(x))).view(-1, width), per_row=True)
+    tiling, launch = _quantize_plan(format, first.dtype, columns, table is not None, blocks is not None)
+    rows = one.numel() // tiling.width
+    launch(tiling.grid(rows, count), first, table, result, whole, blocks, rows)
+    return one.copy_(result) if in_place and not is_aligned(one) else result

@@ -1,0 +1,161 @@
+"""Megatron's own `GPTModel`, DDP and optimizer, put together in one parallel layout."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
+from torch import nn
+
+from te_quant.errors import QuantizationError
+from te_quant.megatron.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the model is spread over ranks. Data parallelism takes the ranks that are left."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    etp: int | None = None
+    cp: int = 1
+    virtual_stages: int | None = None
+
+    def activate(self, seed: int) -> dict[str, Any]:
+        """Make Megatron's process groups, and return the settings of `TransformerConfig` that go with them."""
+        etp, world = self.etp or self.tp, dist.get_world_size()
+        for sizes, ranks in (("TP x PP x CP", self.tp * self.pp * self.cp), ("TP x PP x EP", etp * self.pp * self.ep)):
+            if world % ranks:
+                raise QuantizationError(
+                    f"{sizes} is {ranks}, which does not divide the {world} running process(es); "
+                    f"start a multiple of {ranks} with torchrun --nproc-per-node."
+                )
+        sizes_by_name = {
+            "tensor_model_parallel_size": self.tp,
+            "pipeline_model_parallel_size": self.pp,
+            "virtual_pipeline_model_parallel_size": self.virtual_stages,
+            "context_parallel_size": self.cp,
+            "expert_model_parallel_size": self.ep,
+            "expert_tensor_parallel_size": etp,
+        }
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(**sizes_by_name)
+        seed += 100 * parallel_state.get_pipeline_model_parallel_rank()
+        torch.manual_seed(seed)
+        tensor_parallel.model_parallel_cuda_manual_seed(seed, force_reset_rng=True)
+        return {**sizes_by_name, "sequence_parallel": self.tp > 1}
+
+
+def llama_config(runtime: Runtime, **settings: Any) -> TransformerConfig:
+    """RMSNorm, SwiGLU, no bias and no dropout, with the fast paths that the runtime has. `settings` override."""
+    dtype = settings.pop("params_dtype", runtime.dtype)
+    fused = runtime.gpu and runtime.transformer_engine
+    defaults = {
+        "normalization": "RMSNorm",
+        "gated_linear_unit": True,
+        "activation_func": nn.functional.silu,
+        "add_bias_linear": False,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "gradient_accumulation_fusion": runtime.transformer_engine,
+        "bias_activation_fusion": fused,
+        "apply_rope_fusion": fused,
+        "finalize_model_grads_func": finalize_model_grads,
+    }
+    if settings.get("num_moe_experts"):
+        defaults["moe_token_dispatcher_type"] = "alltoall"
+        defaults["moe_grouped_gemm"], defaults["moe_permute_fusion"] = runtime.transformer_engine, fused
+    return settings.pop("config_class", TransformerConfig)(**defaults | settings)
+
+
+class _RMSNorm(nn.RMSNorm):
+    """Megatron's own fallback refuses sequence parallelism, for want of this one tag."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **unused: Any) -> None:
+        super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+def build_gpt(
+    runtime: Runtime,
+    config: TransformerConfig,
+    vocabulary: int,
+    sequence_length: int,
+    *,
+    tied: bool = False,
+    core_attention: type | None = None,
+) -> list[GPTModel]:
+    """This rank's pipeline chunks, not yet wrapped."""
+    stages = config.virtual_pipeline_model_parallel_size
+    chunks = []
+    for stage in range(stages) if stages else [None]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about absent optional packages, and about GPTModel's successor
+            spec = get_gpt_decoder_block_spec(config, runtime.transformer_engine, "RMSNorm", vp_stage=stage)
+            _adapt(spec, core_attention or (None if runtime.gpu else DotProductAttention))
+            # The output layer is not TE's, and would need Apex to fuse its weight gradient.
+            with mock.patch.object(tensor_parallel.layers, "_grad_accum_fusion_available", True):
+                chunk = GPTModel(
+                    config,
+                    spec,
+                    vocabulary,
+                    sequence_length,
+                    pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+                    post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+                    share_embeddings_and_output_weights=tied,
+                    position_embedding_type="rope",
+                    vp_stage=stage,
+                )
+        if chunk.post_process:
+            chunk.output_layer.gradient_accumulation_fusion = False
+        for name, parameter in chunk.named_parameters():
+            if ".experts." in name and config.expert_tensor_parallel_size > 1:
+                parameter.tensor_model_parallel = True  # or 0.16 leaves these shards out of the gradient norm
+        chunks.append(chunk.to(runtime.device))
+    return chunks
+
+
+def _adapt(spec: Any, core_attention: type | None) -> None:
+    holders = [spec]
+    for layer in spec.layer_specs:
+        attention = layer.submodules.self_attention.submodules
+        attention.core_attention = core_attention or attention.core_attention
+        holders += [layer.submodules, attention]
+    for holder in holders:
+        vars(holder).update({name: _RMSNorm for name, part in vars(holder).items() if part is WrappedTorchNorm})
+
+
+def wrap(chunks: list[GPTModel], **ddp_settings: Any) -> list[DistributedDataParallel]:
+    """Megatron's mixed-precision and data-parallel wrappers, with FP32 gradients."""
+    config = chunks[0].config
+    ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, **ddp_settings)
+    model = [
+        DistributedDataParallel(config, ddp, Float16Module(config, chunk) if config.bf16 or config.fp16 else chunk)
+        for chunk in chunks
+    ]
+    if ddp.overlap_grad_reduce:
+        config.no_sync_func = [chunk.no_sync for chunk in model] if len(model) > 1 else model[0].no_sync
+    return model
+
+
+def build_optimizer(model: list[DistributedDataParallel], **settings: Any) -> Any:
+    config, ddp = model[0].config, model[0].ddp_config
+    precision = {"bf16": config.bf16, "fp16": config.fp16, "params_dtype": config.params_dtype}
+    sharding = {name: getattr(ddp, name) for name in ("use_distributed_optimizer", "overlap_param_gather")}
+    return get_megatron_optimizer(OptimizerConfig(**precision, **sharding, **settings), model)

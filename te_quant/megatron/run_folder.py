@@ -1,0 +1,83 @@
+"""A training run's folder, which a kill at any moment leaves ready to resume."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from te_quant.collectives import spanning, together
+from te_quant.errors import QuantizationError
+
+SETTINGS = "run.json"
+_CHECKPOINT = re.compile(r"(?P<phase>[a-z]+)-(?P<step>\d{7,})")
+_PARTIAL = "te-quant-partial-"
+
+
+class RunFolder:
+    """Holds the run's settings, and the latest checkpoint of each phase as `<phase>-<step>`.
+
+    Things are written under a temporary name and renamed when whole, and renamed before they are deleted.
+    """
+
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self.path = path
+        self._on_first_rank(lambda: self._open(json.loads(json.dumps(settings))))
+
+    def _on_first_rank(self, action: Callable[[], object]) -> None:
+        with together(spanning(dist.group.WORLD)):
+            if dist.get_rank() == 0:
+                try:
+                    action()
+                except OSError as error:
+                    raise QuantizationError(f"{error.filename or self.path}: {error.strerror}.") from error
+
+    def _open(self, settings: dict[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if (self.path / SETTINGS).exists():
+            self._require_same(settings)
+        elif any(not entry.name.startswith(_PARTIAL) for entry in self.path.iterdir()):
+            raise QuantizationError(f"{self.path} holds other files than a te-quant run; choose another --output.")
+        else:
+            draft = self.path / f"{_PARTIAL}{SETTINGS}"
+            draft.write_text(json.dumps(settings, indent=2))
+            draft.rename(self.path / SETTINGS)
+        for leftover in self.path.glob(f"{_PARTIAL}*"):
+            shutil.rmtree(leftover)
+
+    def _require_same(self, settings: dict[str, Any]) -> None:
+        try:
+            stored = dict(json.loads((self.path / SETTINGS).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise QuantizationError(f"{self.path / SETTINGS} is not the settings of a te-quant run.") from error
+        if changed := [name for name in settings if stored.get(name) != settings[name]]:
+            raise QuantizationError(
+                f"{self.path} holds a run with another {', '.join(changed)} (see {SETTINGS}); "
+                "repeat its settings to resume it, or choose another --output."
+            )
+
+    def _checkpoints(self, phase: str) -> list[tuple[int, Path]]:
+        found = ((_CHECKPOINT.fullmatch(entry.name), entry) for entry in self.path.iterdir())
+        return sorted((int(name["step"]), entry) for name, entry in found if name and name["phase"] == phase)
+
+    def latest(self, phase: str) -> tuple[int, Path] | None:
+        return next(reversed(self._checkpoints(phase)), None)
+
+    def save(self, phase: str, step: int, write: Callable[[Path], object]) -> None:
+        """Have every rank `write` into a new folder, which then replaces the phase's older checkpoints."""
+        name = f"{phase}-{step:07d}"
+        draft = self.path / f"{_PARTIAL}{name}"
+        self._on_first_rank(draft.mkdir)
+        write(draft)
+        dist.barrier()
+
+        def publish() -> None:
+            older = self._checkpoints(phase)
+            draft.rename(self.path / name)
+            for _, path in older:
+                shutil.rmtree(path.rename(self.path / f"{_PARTIAL}{path.name}"))
+
+        self._on_first_rank(publish)

@@ -1,0 +1,53 @@
+"""Text as bytes, cut into batches that depend on the step alone and not on the parallel layout."""
+
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from te_quant.errors import QuantizationError
+
+VOCABULARY = 256
+HELD_OUT_SEQUENCES = 512
+
+
+def read_text(path: Path | None) -> str:
+    """A UTF-8 file, or without one the documentation that ships with Python."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values())
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise QuantizationError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}).") from error
+    except OSError as error:
+        raise QuantizationError(f"{path}: {error.strerror}.") from error
+
+
+class Corpus:
+    """The first nine tenths of a text are for training, and the rest is held out."""
+
+    def __init__(self, text: str, sequence_length: int, batch_size: int, seed: int) -> None:
+        data = text.encode()
+        self.window, self.batch_size, self.seed = sequence_length + 1, batch_size, seed
+        if len(data) < (needed := 10 * self.window * batch_size):
+            raise QuantizationError(
+                f"the text has {len(data):,} bytes, and holding out one batch takes {needed:,}; "
+                "use a longer text, or a smaller --batch-size or --seq-len."
+            )
+        self.digest = sha256(data).hexdigest()
+        tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        self._training, self._held_out = tokens.tensor_split([len(data) - len(data) // 10])
+
+    def training_batch(self, step: int) -> Tensor:
+        generator = torch.Generator().manual_seed(self.seed * 1_000_003 + step)
+        windows = self._training.unfold(0, self.window, 1)
+        return windows[torch.randint(len(windows), (self.batch_size,), generator=generator)].long()
+
+    def held_out_batches(self) -> list[Tensor]:
+        """Whole batches of sequences that do not overlap, spread evenly over the held-out text."""
+        windows = self._held_out.unfold(0, self.window, self.window)
+        count = max(min(len(windows), HELD_OUT_SEQUENCES) // self.batch_size, 1) * self.batch_size
+        return list(windows[torch.arange(count) * len(windows) // count].long().split(self.batch_size))

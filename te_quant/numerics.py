@@ -1,0 +1,69 @@
+"""Measuring and fake-quantizing tensors: Triton kernels on CUDA, the plain definition elsewhere."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_quant.errors import QuantizationError
+from te_quant.formats import Format, reference
+from te_quant.formats.reference import Matrices
+
+TRITON_DEVICES = {"cuda"}
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def uses_triton(x: Tensor) -> bool:
+    # Not `is_cuda`, which is true of every tensor while Megatron runs on the CPU.
+    return x.device.type in TRITON_DEVICES
+
+
+@cache
+def _kernels() -> Any:
+    return import_module("te_quant.kernels.quantize")
+
+
+def measure(x: Matrices, per_row: bool = False, into: Tensor | None = None) -> Tensor:
+    """Extents as [matrix, row or 1, 1, 2]; see `reference.measure`. An empty tensor reaches nowhere."""
+    one = x if isinstance(x, Tensor) else x[0]
+    if one.numel() == 0:
+        shape = (1 if one is x else len(x), one.shape[:-1].numel() if per_row else 1, 1, 2)
+        return one.new_zeros(shape, dtype=torch.float32) if into is None else into
+    return (_kernels() if uses_triton(one) else reference).measure(x, per_row, into)
+
+
+def round_trip(
+    x: Matrices, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None, in_place: bool = False
+) -> Tensor:
+    """`reference.fake_quantize`, without gradient. Extents that are not given are taken from `x`."""
+    one = x if isinstance(x, Tensor) else x[0]
+    if one.dtype not in DTYPES:
+        raise QuantizationError(f"cannot quantize a tensor of {one.dtype}; cast it to a 16- or 32-bit float.")
+    if (format.group_size or format.block_shape) and (misfit := format.misfit(one.shape[-1], "columns")):
+        raise QuantizationError(f"{misfit}.")
+    if one.numel() == 0:
+        return x.detach() if isinstance(x, Tensor) else torch.stack(tuple(x)).detach()
+    backend = _kernels() if uses_triton(one) else reference
+    if whole is None and format.has_tensor_scale:
+        whole = backend.measure(x)
+    return backend.fake_quantize(x, format, whole, blocks, in_place)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return function(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def straight_through(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """`function(x)`, with the gradient of the identity."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _StraightThrough.apply(x, function)
+    return function(x)

@@ -1,0 +1,75 @@
+"""Which family a module belongs to, and which modules multiply where no patch can reach."""
+
+from torch import Tensor, nn
+
+from te_quant.patches.layer import Layer
+from te_quant.patches.local_linear import LocalLinear
+from te_quant.patches.te_grouped_linear import TEGroupedLinear
+from te_quant.patches.te_layernorm_linear import TELayerNormLinear
+from te_quant.patches.te_linear import TELinear
+from te_quant.patches.torch_layers import Embedding, Router, TorchLinear
+from te_quant.structure import Place, is_a
+
+FAMILIES: tuple[type[Layer], ...] = (
+    TELinear,
+    TELayerNormLinear,
+    TEGroupedLinear,
+    LocalLinear,
+    TorchLinear,
+    Embedding,
+    Router,
+)
+
+_OP_FUSER = "Transformer Engine's op fuser bypasses its forward pass; turn the op fuser off"
+_INFERENCE = "Megatron's inference layers bypass its forward pass; build the model with a training layer spec"
+
+# A module of one of these classes reads its own or its children's weights directly.
+_BYPASSES = {
+    "transformer_engine.FusibleOperation": _OP_FUSER,
+    "megatron.TEFusedMLP": _OP_FUSER,
+    "megatron.FusedSharedExpertMLP": _OP_FUSER,
+    "megatron.InferenceGroupedMLP": _INFERENCE,
+    "megatron.GroupedMLP": "the legacy GroupedMLP has no linear layers; turn moe_use_legacy_grouped_gemm off",
+    "transformer_engine.LayerNormMLP": "te.LayerNormMLP is not supported; use te.LayerNormLinear and te.Linear",
+    "transformers.Conv1D": "Conv1D is not supported; use nn.Linear",
+    "torch.MultiheadAttention": "nn.MultiheadAttention reads its weights directly; use nn.Linear projections",
+    "torch.TransformerEncoderLayer": "nn.TransformerEncoderLayer's fast path reads its weights directly; use another",
+}
+
+
+def family_of(module: nn.Module) -> type[Layer] | None:
+    if is_a(module, "transformer_engine.FusibleOperation"):  # some are named as TE's modules are
+        return None
+    return next((family for family in FAMILIES if is_a(module, *family.classes)), None)
+
+
+def has_matrix(module: nn.Module) -> bool:
+    return any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
+
+
+def bypass(place: Place) -> str | None:
+    """Why quantizers on this module would never run, and the remedy."""
+    for around in (place, *place.ancestors()):
+        for name, reason in _BYPASSES.items():
+            if is_a(around.module, name):
+                return reason
+        if getattr(around.module, "_with_fused_impl", False):
+            return _OP_FUSER
+    config = getattr(place.module, "config", None)
+    if place.inside("megatron.MoELayer") and getattr(config, "moe_megakernel_backend", None):
+        return "the MoE megakernel bypasses its forward pass; turn moe_megakernel_backend off"
+    if place.leaf == "linear_kv_up_proj" and (
+        place.inside("megatron.AbsorbedMLASelfAttention") or getattr(config, "cache_mla_latents", False)
+    ):
+        return "absorbed MLA reads its weight directly; use unabsorbed MLA"
+    if place.leaf == "linear_q_up_proj" and getattr(config, "use_fused_mla_q_uproj", False):
+        return "the fused MLA up-projection reads its weight directly; turn use_fused_mla_q_uproj off"
+    if family_of(place.module) is None:
+        fused_experts = place.has_role("experts")
+        return f"{type(place.module).__name__} holds its experts as bare parameters; use linear layers" if fused_experts else None
+    for weight in place.module.parameters(recurse=False):
+        if type(weight) not in (nn.Parameter, Tensor) and not getattr(place.module, "primary_weights_in_fp8", False):
+            return f"its parameters are of type {type(weight).__name__}, and only plain ones are supported"
+        if hasattr(weight, "ds_id") or getattr(weight, "is_gtp_weight_remat", False):
+            return "its parameters are sharded over data-parallel ranks, which is not supported"
+    return None

@@ -1,0 +1,181 @@
+"""What every layer family answers: which weights it has, how they are sharded, how its GEMM is reached."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from te_quant.collectives import Groups, spanning
+from te_quant.errors import QuantizationError
+from te_quant.formats.reference import Matrices
+from te_quant.numerics import straight_through
+from te_quant.patches.swap import Override
+from te_quant.quantizer import Quantizers, Site
+from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modules
+from te_quant.weights import wait_for_weights
+
+
+class Layer(Site):
+    """A module with quantizers. Subclasses are the layer families."""
+
+    classes: ClassVar[tuple[str, ...]]
+    """The module classes of this family, as "package.Class"."""
+    observed: ClassVar[tuple[str, ...]] = ("input",)
+    """The activations that calibration checks, even where no scale is held for them."""
+
+    def __init__(self, place: Place, quantizers: Quantizers) -> None:
+        self.place, self.module, self.name = place, place.module, place.label
+        self.quantizers, self.switches = quantizers, quantizers.switches
+        self.experts = place.experts()
+        self.fused: list[Layer] = []
+        self.idle_experts: tuple[int, ...] = ()
+        self.split = self.find_split()
+        self._overrides: list[Override] = []
+        quantizers.site = self
+
+    # What a family says
+
+    def weights(self) -> Matrices | None:
+        """The weight as [out, in], one per expert if grouped, or None if the layer owns none."""
+        return self.module.weight
+
+    def shape(self) -> tuple[int, int]:
+        """This rank's numbers of output and input features."""
+        rows, columns = self.matrices()[0].shape
+        return rows, columns
+
+    def find_split(self) -> str | None:
+        """How tensor parallelism divides the weight: "column" (its rows), "row" (its columns) or not at all."""
+        return None
+
+    def tp_group(self) -> Any:
+        return None
+
+    def refusal(self) -> str | None:
+        """Why this layer cannot be quantized as it is built, and the remedy."""
+        return None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """The quantized forward pass. `self.plain` is the unquantized one."""
+        raise NotImplementedError
+
+    # What follows from that
+
+    def matrices(self) -> list[Tensor]:
+        weights = self.weights()
+        return [] if weights is None else [weights] if isinstance(weights, Tensor) else list(weights)
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether this rank's rows are those of a gate projection, followed by those of an up projection."""
+        config = getattr(self.module, "config", None)
+        interleaved = self.experts and getattr(config, "moe_mlp_glu_interleave_size", None)
+        return self.place.leaf == "linear_fc1" and getattr(config, "gated_linear_unit", False) and not interleaved
+
+    def groups(self, kind: str, per_row: bool) -> Groups:
+        if per_row:  # as in serving, a row-parallel layer's per-token input scale is local to its shard
+            divided = self.split == {"weight": "row", "output": "column"}.get(kind, "")
+            return spanning(self.tp_group()) if divided else ()
+        if kind == "weight":
+            return spanning(self.tp_group()) if self.split else ()
+        around = [place.module for place in (self.place, *self.place.ancestors())]
+        context = megatron_group(around, "cp") if is_from(self.module, "megatron") else None
+        return spanning(self.tp_group(), context)
+
+    def fused_weights(self) -> Iterator[Matrices]:
+        for other in self.fused:
+            wait_for_weights(other.module)
+            yield other.matrices()[0]
+
+    def weights_changed(self) -> None:
+        for layer in (self, *self.fused):
+            layer.switches.forget_weight()
+
+    def chosen_shapes(self) -> dict[str, tuple[int, ...]]:
+        if (format := self.quantizers.formats.get("weight")) is None:
+            return {}
+        count, (rows, columns) = self.experts.local if self.experts else 1, self.shape()
+        height, width = format.block(rows, columns)
+        shapes: dict[str, tuple[int, ...]] = {"pre_scale": (columns,)}
+        if format.has_tensor_scale:
+            shapes["weight_extent"] = (count, 1, 1, 2)
+        if format.granularity != "tensor":
+            shapes["weight_block_extent"] = (count, -(-rows // height), columns // width, 2)
+        return shapes
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
+        switches = self.switches
+        if not switches.enabled:
+            return self.plain(*args, **kwargs)
+        switches.path = None
+        result = self.run(*args, **kwargs)
+        if switches.path is None:
+            raise QuantizationError(
+                f"{self.name}: {type(self.module).__name__} ran without reaching its quantized GEMM; "
+                "build it from the standard layers, or skip it."
+            )
+        return result
+
+    def quantize(self, kind: str, x: Tensor) -> Tensor:
+        """An activation, quantized outside any autograd function."""
+        if kind in self.quantizers.formats and self.switches.observer is None:
+            return straight_through(x, lambda x: self.quantizers.activation(kind, x))
+        return self.quantizers.activation(kind, x)
+
+    def override(self, owner: Any, name: str, replacement: Any) -> Override:
+        """Replace a method until the layer is detached."""
+        self._overrides.append(Override(owner, name, replacement))
+        return self._overrides[-1]
+
+    def source(self) -> nn.Module:
+        """The module whose weights this layer's scales depend on most directly."""
+        return self.module
+
+    def device(self) -> torch.device:
+        devices = (parameter.device for parameter in self.source().parameters() if not parameter.is_meta)
+        return next(devices, torch.device("cpu"))
+
+    def attach(self) -> None:
+        self.module.add_module("quantizers", self.quantizers.to(self.device()).train(self.module.training))
+        self.plain = self.override(self.module, "forward", self.forward)
+        self._load_hook = self.source().register_load_state_dict_pre_hook(self._before_load)
+
+    def _before_load(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *details: Any) -> None:
+        if any(prefix + name in state_dict for name, _ in module.named_parameters()):
+            self.switches.weights_loading_on = self.device()
+            self.weights_changed()
+
+    def detach(self) -> None:
+        self.switches.enabled = False
+        self.switches.forget_weight()
+        self._load_hook.remove()
+        while self._overrides:
+            self._overrides.pop().undo()
+        for other in self.fused:
+            other.fused.remove(self)
+        del self.module.quantizers
+
+
+class ParallelLayer(Layer):
+    """A layer of Transformer Engine, Megatron or Apex, which may be one shard of a tensor-parallel layer."""
+
+    def find_split(self) -> str | None:
+        # Megatron communicates for its experts itself, and tells TE that they are not parallel.
+        for split, name in (("row", "RowParallel"), ("column", "ColumnParallel")):
+            variants = f"{name}Linear", f"TE{name}Linear", f"TE{name}GroupedLinear"
+            if is_a(self.module, f"apex.{name}Linear", *(f"megatron.{variant}" for variant in variants)):
+                return split
+        return getattr(self.module, "parallel_mode", None)
+
+    def tp_group(self) -> Any:
+        attributes = vars(self.module)
+        return attributes.get("_tp_group") or attributes.get("tp_group")
+
+
+def layers(model: Model) -> list[Layer]:
+    """The model's quantized layers, in its own order."""
+    sites = (module.site for module in modules(model) if isinstance(module, Quantizers))
+    return [site for site in sites if isinstance(site, Layer)]

@@ -1,0 +1,93 @@
+"""Replacing attributes for a while, and putting back exactly what was there."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_lock = threading.Lock()
+
+
+class Current(threading.local, Generic[T]):
+    """What this thread entered a swap with. Replacements behave as the originals while it is None."""
+
+    value: T | None = None
+
+
+class Swap(Generic[T]):
+    """Replaces process-wide attributes while any thread is inside it.
+
+    Each target is (owner, name, wrap), where `wrap(original, current)` makes the replacement. It wraps
+    whatever is installed at the time, so other libraries' patches keep working.
+    """
+
+    def __init__(self, *targets: tuple[Any, str, Callable[[Any, Current[T]], Any]]) -> None:
+        self.targets = [(owner, name, cache(wrap)) for owner, name, wrap in targets]
+        self.current: Current[T] = Current()
+        self.users = 0
+        self.originals: list[Any] = []
+
+    def __call__(self, value: T) -> "Scope[T]":
+        return Scope(self, value)
+
+
+class Scope(Generic[T]):
+    """One use of a swap. A class and not a generator, because every layer enters several per pass."""
+
+    __slots__ = ("outer", "swap", "value")
+
+    def __init__(self, swap: Swap[T], value: T) -> None:
+        self.swap, self.value = swap, value
+        self.outer: list[T | None] = []
+
+    def __enter__(self) -> T:
+        swap = self.swap
+        with _lock:
+            if not swap.users:
+                swap.originals = [vars(owner)[name] for owner, name, _ in swap.targets]
+                for (owner, name, wrap), original in zip(swap.targets, swap.originals, strict=True):
+                    setattr(owner, name, wrap(original, swap.current))
+            swap.users += 1
+        self.outer.append(swap.current.value)
+        swap.current.value = self.value
+        return self.value
+
+    def __exit__(self, *exception: object) -> None:
+        swap = self.swap
+        swap.current.value = self.outer.pop()
+        with _lock:
+            swap.users -= 1
+            if not swap.users:
+                for (owner, name, _), original in zip(swap.targets, swap.originals, strict=True):
+                    setattr(owner, name, original)
+
+
+def once(build: Callable[..., T]) -> Callable[..., T]:
+    """`functools.cache`, except that two threads never get two results: each attribute has one swap."""
+    results: dict[tuple[Any, ...], T] = {}
+    return lambda *key: results[key] if key in results else results.setdefault(key, build(*key))
+
+
+class Override:
+    """Replaces a method of one object. Calling the override calls the method that it replaced."""
+
+    def __init__(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        self.owner, self.name, self.replacement = owner, name, replacement
+        self.previous = vars(owner).get(name)
+        vars(owner)[name] = replacement
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return getattr(type(self.owner), self.name)(self.owner, *args, **kwargs)
+
+    def undo(self) -> None:
+        """Whatever has wrapped the replacement since stays, and keeps calling it."""
+        if vars(self.owner).get(self.name) != self.replacement:
+            return
+        if self.previous is None:
+            del vars(self.owner)[self.name]
+        else:
+            vars(self.owner)[self.name] = self.previous

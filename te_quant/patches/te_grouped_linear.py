@@ -1,0 +1,111 @@
+"""Transformer Engine's `GroupedLinear`.
+
+TE launches each GEMM once per expert. Where it can, this patch replaces the module's whole forward
+pass by one launch per GEMM. Everywhere else TE's own function runs, on quantized operands.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_quant.numerics import uses_triton
+from te_quant.patches.swap import Current, Swap, once
+from te_quant.patches.te_function import function_target, refuse_fp8_autocast
+from te_quant.patches.te_linear import TELinear
+from te_quant.patches.te_releases import delays_wgrad, has_single_grouped_weight, layout, offloads_activations
+from te_quant.quantizer import Quantizers
+
+Splits = Tensor | list[int]
+
+
+@once
+def _swap() -> Swap[Quantizers]:
+    module_class = layout("_GroupedLinear").namespace.GroupedLinear
+    return Swap(function_target("_GroupedLinear"), (module_class, "forward", _quantized_forward))
+
+
+def grouped_linear(quantizers: Quantizers) -> AbstractContextManager[Quantizers]:
+    """A context in which this thread's `te.GroupedLinear` layers are quantized, each expert with its own scales."""
+    return _swap()(quantizers)
+
+
+class TEGroupedLinear(TELinear):
+    classes = ("transformer_engine.GroupedLinear",)
+    function = "_GroupedLinear"
+
+    def weights(self) -> list[Tensor]:
+        return _parameters(self.module, "weight")
+
+    def refusal(self) -> str | None:
+        if has_single_grouped_weight(self.module):
+            return "its experts share one parameter; turn single_grouped_weight and single_grouped_bias off"
+        if getattr(self.module, "num_virtual_experts", 0):
+            return "it has virtual experts, whose weights change between microbatches; turn them off"
+        return super().refusal()
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if self.switches.observer is not None:
+            self.switches.observer.count(args[1] if len(args) > 1 else kwargs["m_splits"])
+        with grouped_linear(self.quantizers):
+            return self.plain(*args, **kwargs)
+
+
+@cache
+def _names(kind: str, count: int) -> list[str]:
+    return [f"{kind}{index}" for index in range(count)]
+
+
+def _parameters(module: Any, kind: str) -> list[Tensor]:
+    return list(map(module._parameters.__getitem__, _names(kind, module.num_gemms)))
+
+
+def _quantized_forward(original: Any, current: Current[Quantizers]) -> Any:
+    te = layout("_GroupedLinear")
+
+    def forward(
+        module: Any, inp: Tensor, m_splits: Splits, is_first_microbatch: bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        quantizers = current.value
+        if quantizers is None or args or kwargs or not _takes_one_launch(module, inp, m_splits):
+            return original(module, inp, m_splits, is_first_microbatch, *args, **kwargs)
+        refuse_fp8_autocast(te, quantizers)
+        from te_quant.patches.grouped_function import grouped_forward
+
+        biases = _parameters(module, "bias") if module.use_bias else []
+        output = grouped_forward(
+            quantizers,
+            inp,
+            m_splits,
+            _parameters(module, "weight"),
+            biases if module.apply_bias else [],
+            fused=module.fuse_wgrad_accumulation,
+            overwrite=bool(is_first_microbatch),
+        )
+        quantizers.switches.path = "grouped Triton GEMM"
+        if module.return_bias:
+            return output, biases or [getattr(module, name) for name in _names("bias", module.num_gemms)]
+        return output
+
+    return forward
+
+
+def _takes_one_launch(module: Any, x: Tensor, splits: Splits | Sequence[int]) -> bool:
+    """Whether our kernels serve this call. Malformed calls go to TE too, which knows how to word the error."""
+    if not uses_triton(x) or x.dtype not in (torch.bfloat16, torch.float16) or torch.is_autocast_enabled():
+        return False
+    if has_single_grouped_weight(module) or delays_wgrad(module) or offloads_activations():
+        return False
+    weight = module._parameters["weight0"]
+    if type(weight) is not torch.nn.Parameter or hasattr(weight, "__fsdp_param__") or hasattr(weight, "zero_out_wgrad"):
+        return False
+    if (weight.dtype, weight.device, weight.shape[1], module.num_gemms) != (x.dtype, x.device, x.shape[-1], len(splits)):
+        return False
+    if isinstance(splits, Tensor):
+        if not splits.is_cpu:
+            return True
+        splits = splits.tolist()
+    return min(splits) >= 0 and sum(splits) * x.shape[-1] == x.numel()

@@ -1,0 +1,45 @@
+"""Transformer Engine's `Linear`."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from te_quant.patches.layer import ParallelLayer
+from te_quant.patches.swap import Swap, once
+from te_quant.patches.te_function import function_target
+from te_quant.patches.te_releases import layout
+from te_quant.quantizer import Quantizers
+
+
+@once
+def _swap() -> Swap[Quantizers]:
+    return Swap(function_target("_Linear"))
+
+
+def linear(quantizers: Quantizers) -> AbstractContextManager[Quantizers]:
+    """A context in which this thread's `te.Linear` layers are quantized."""
+    return _swap()(quantizers)
+
+
+class TELinear(ParallelLayer):
+    classes: Any = ("transformer_engine.Linear",)
+    function = "_Linear"
+
+    def parts(self) -> list[torch.Tensor]:
+        """With `parameters_split`, the weight is several parameters."""
+        return [getattr(self.module, name) for name in self.module.weight_names]
+
+    def weights(self) -> Any:
+        parts = self.parts()
+        return parts[0] if len(parts) == 1 else torch.cat([part.detach() for part in parts])
+
+    def refusal(self) -> str | None:
+        layout(self.function)
+        if getattr(self.module, "primary_weights_in_fp8", False):
+            return "its parameters are stored in FP8; build the model without FP8 parameters"
+        return None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        with linear(self.quantizers):
+            return self.plain(*args, **kwargs)

@@ -1,0 +1,57 @@
+"""Layers that read `self.weight` in plain PyTorch: `nn.Linear`, embeddings and Megatron's routers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from te_quant.patches.layer import Layer, ParallelLayer
+from te_quant.patches.stand_in import stand_in
+from te_quant.structure import is_a
+
+
+class TorchLinear(Layer):
+    classes = ("torch.Linear",)
+
+    def refusal(self) -> str | None:
+        if type(self.module).forward is not nn.Linear.forward or "forward" in vars(self.module):
+            return f"{type(self.module).__name__} has its own forward pass, which te_quant cannot see into"
+        return None
+
+    def run(self, input: Tensor) -> Tensor:
+        self.switches.path = "PyTorch"
+        weight = stand_in(self.quantizers, self.module.weight)
+        return self.quantize("output", nn.functional.linear(self.quantize("input", input), weight, self.module.bias))
+
+
+class Embedding(ParallelLayer):
+    """Its input is token ids, so only its weight is quantized."""
+
+    classes: Any = ("torch.Embedding", "megatron.VocabParallelEmbedding")
+    observed: Any = ()
+
+    def find_split(self) -> str | None:
+        return "column" if is_a(self.module, "megatron.VocabParallelEmbedding") else None
+
+    def refusal(self) -> str | None:
+        if getattr(self.module, "max_norm", None) is not None:
+            return "max_norm would renormalize the quantized copy and not the weight; turn it off"
+        return None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        self.switches.path = "PyTorch"
+        # An instance attribute hides the parameter from the module's code, and from nothing else.
+        vars(self.module)["weight"] = stand_in(self.quantizers, self.module._parameters["weight"])
+        try:
+            return self.plain(*args, **kwargs)
+        finally:
+            vars(self.module).pop("weight", None)
+
+
+class Router(Embedding):
+    """Its output is a choice of experts, so only its weight and input are quantized."""
+
+    classes = ("megatron.Router",)
+    observed = ("input",)
+
+    def run(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().run(self.quantize("input", input), *args, **kwargs)

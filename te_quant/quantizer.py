@@ -1,0 +1,250 @@
+"""One layer's quantizers: its formats, the scales that it holds, and its switches."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from te_quant.collectives import Groups, reduce_max
+from te_quant.errors import QuantizationError
+from te_quant.formats import Format
+from te_quant.formats.reference import Matrices
+from te_quant.numerics import measure, round_trip
+from te_quant.recipe import Formats
+
+UNCALIBRATED = -1.0
+CHOSEN = ("weight_extent", "weight_block_extent", "pre_scale")
+"""What a layer holds only if a calibration method chose it."""
+
+
+class Site:
+    """Where quantizers sit in a model. This one stands for a layer that is whole and alone."""
+
+    name = "a patched layer"
+
+    def groups(self, kind: str, per_row: bool) -> Groups:
+        """The ranks that hold other parts of this tensor, or with `per_row` other parts of its rows."""
+        return ()
+
+    def fused_weights(self) -> Iterable[Matrices]:
+        """Other layers' weights that are served in one GEMM with this one's, under one tensor scale."""
+        return ()
+
+    def weights_changed(self) -> None:
+        """Drop whatever was derived from the weights."""
+
+    def may_return_norm_output(self) -> bool:
+        """Whether a fused norm's output can leave the layer, in which case it must leave unquantized."""
+        return True
+
+    def chosen_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each of `CHOSEN` that this layer can hold."""
+        return {}
+
+
+class Observer(Protocol):
+    def see(self, kind: str, x: Tensor) -> None: ...
+
+    def count(self, tokens: Tensor | list[int]) -> None: ...
+
+
+@dataclass
+class QuantizedWeight:
+    """A weight and its extents. Unless its value is kept, each GEMM quantizes it anew and no copy outlives that."""
+
+    weights: Matrices
+    format: Format
+    whole: Tensor | None
+    blocks: Tensor | None
+    pre_scale: Tensor | None
+    kept: Tensor | None = None
+
+    def value(self) -> Tensor:
+        if self.kept is not None:
+            return self.kept
+        if self.pre_scale is None:
+            return round_trip(self.weights, self.format, self.whole, self.blocks)
+        scaled = round_trip(smoothed(self.weights, self.pre_scale), self.format, self.whole, self.blocks)
+        return scaled.mul_(self.pre_scale).to(self.weights[0].dtype)
+
+
+def smoothed(weights: Matrices, pre_scale: Tensor | None) -> Matrices:
+    """The weights that go with inputs multiplied by `pre_scale`."""
+    if pre_scale is None:
+        return weights
+    return weights.detach() / pre_scale if isinstance(weights, Tensor) else [w.detach() / pre_scale for w in weights]
+
+
+class Quantizers(nn.Module):
+    """The weight, input and output quantizers of one layer, or the key and value quantizers of an attention.
+
+    Scales are held as float32 extents (see `te_quant.formats.reference`), which are buffers and so
+    travel in `state_dict`. With a `pre_scale` s, the layer multiplies Q(x s) / s by Q(W / s) s.
+
+    The switches live here, and not in the calling thread, because on CUDA backward and recomputation
+    run on autograd's own thread.
+    """
+
+    def __init__(
+        self,
+        weights: Format | str | None = None,
+        inputs: Format | str | None = None,
+        outputs: Format | str | None = None,
+        kv_cache: Format | None = None,
+    ) -> None:
+        super().__init__()
+        named = Formats.from_dict({"weights": weights, "inputs": inputs, "outputs": outputs})
+        kinds = {"weight": named.weights, "input": named.inputs, "output": named.outputs}
+        kinds |= {"key": kv_cache, "value": kv_cache}
+        self.formats = {kind: format for kind, format in kinds.items() if format}
+        self.calibrated_kinds = [kind for kind, format in self.formats.items() if format.calibrated]
+        self.site = Site()
+        self.switches = Switches()
+        for kind in self.calibrated_kinds:
+            self.register_buffer(f"{kind}_extent", torch.full((2,), UNCALIBRATED, dtype=torch.float32, device="cpu"))
+        for name in CHOSEN:
+            self.register_buffer(name, None)
+        self._checked: dict[str, Tensor] = {}
+
+    def extra_repr(self) -> str:
+        return "; ".join(f"{kind}: {format}" for kind, format in self.formats.items())
+
+    def activation(self, kind: str, x: Tensor, in_place: bool = False) -> Tensor:
+        """The quantized "input", "output", "key" or "value", or `x` itself where that changes nothing."""
+        if (observer := self.switches.observer) is not None:
+            observer.see(kind, x)
+            return x
+        if kind not in self.formats:
+            return x
+        pre_scale = self._buffers["pre_scale"]
+        if pre_scale is None or kind != "input":
+            return self._round(kind, x, in_place)
+        result = self._round(kind, x.detach() * pre_scale, True).div_(pre_scale)
+        return x.copy_(result) if in_place else result.to(x.dtype)
+
+    def _round(self, kind: str, x: Tensor, in_place: bool) -> Tensor:
+        format = self.formats[kind]
+        if format.calibrated:
+            return round_trip(x, format, self._calibrated_extent(kind, x.device), None, in_place)
+        return round_trip(x, format, *self._shared_extents(kind, x), in_place)
+
+    def _calibrated_extent(self, kind: str, device: torch.device) -> Tensor:
+        extent = self._checked.get(kind)
+        if extent is None or extent.device != device:
+            if (extent := self.extent(kind)) is None:
+                raise QuantizationError(
+                    f"{self.site.name}: its {kind} scale is not calibrated; call te_quant.calibrate(model, "
+                    "forward_loop), or load a checkpoint that holds the scales."
+                )
+            extent = self._buffers[f"{kind}_extent"] = self._checked[kind] = _normal(extent, device)
+        return extent
+
+    def extent(self, kind: str) -> Tensor | None:
+        """The calibrated extent of an activation, if there is one. This reads the device."""
+        extent = self._buffers.get(f"{kind}_extent")
+        return extent if extent is not None and bool(((extent >= 0) & extent.isfinite()).all()) else None
+
+    def _shared_extents(self, kind: str, x: Matrices) -> tuple[Tensor | None, Tensor | None]:
+        """The extents of the whole tensor and of its rows, where this rank's part does not settle them."""
+        format = self.formats[kind]
+        if format.has_tensor_scale:
+            whole = measure(x)
+            if kind == "weight":
+                for other in self.site.fused_weights():
+                    measure(smoothed(other, self._buffers["pre_scale"]), into=whole)
+            return reduce_max(whole, self.site.groups(kind, per_row=False)), None
+        if format.granularity in ("row", "token") and (groups := self.site.groups(kind, per_row=True)):
+            return None, reduce_max(measure(x, per_row=True), groups)
+        return None, None
+
+    def weight(self, weights: Matrices) -> QuantizedWeight | None:
+        """What a forward pass multiplies by now, or None if that is the weight itself."""
+        switches = self.switches
+        if "weight" not in self.formats or switches.observer is not None:
+            return None
+        first = weights if isinstance(weights, Tensor) else weights[0]
+        # A replayed CUDA graph runs no Python, so it must hold the quantization itself.
+        if not switches.reusing or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return self._quantize_weight(weights)
+        identity = first.data_ptr(), None if torch.is_inference_mode_enabled() else first._version
+        if switches.reused is None or switches.reused_identity != identity:
+            switches.forget_weight()
+            switches.reused, switches.reused_identity = self._quantize_weight(weights), identity
+            switches.reused.kept = switches.reused.value()
+        return switches.reused
+
+    def _quantize_weight(self, weights: Matrices) -> QuantizedWeight:
+        whole, blocks, pre_scale = (self._buffers[name] for name in CHOSEN)
+        if whole is None:
+            whole, rows = self._shared_extents("weight", smoothed(weights, pre_scale))
+            blocks = rows if blocks is None else blocks
+        return QuantizedWeight(weights, self.formats["weight"], whole, blocks, pre_scale)
+
+    def hold(self, **tensors: Tensor | None) -> None:
+        """Set held extents and pre-scales by their buffers' names. None lets one go."""
+        for name, tensor in tensors.items():
+            current = self._buffers.get(name)
+            shape = self.site.chosen_shapes().get(name) if name in CHOSEN or current is None else current.shape
+            if tensor is not None and tensor.shape != shape:
+                expected = f"it must have shape {tuple(shape)}" if shape else "its formats use none"
+                raise QuantizationError(f"{self.site.name}: cannot hold {name} of shape {tuple(tensor.shape)}; {expected}.")
+            if name in CHOSEN:
+                self._buffers[name] = None if tensor is None else _normal(tensor, tensor.device)
+            elif current is not None:  # in place, because a CUDA graph may hold its address
+                current.fill_(UNCALIBRATED) if tensor is None else current.copy_(tensor)
+        self._checked.clear()
+        self.switches.forget_weight()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow the model from device to device, but keep float32 and keep the values."""
+        for name, buffer in self._buffers.items():
+            if buffer is not None and (device := fn(buffer).device).type != "meta":
+                self._buffers[name] = buffer.to(device)
+        self._checked.clear()
+        self.switches.forget_weight()
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *details: Any) -> None:
+        """Scales belong to the weights that they came with, so new weights let all other scales go."""
+        _metadata, _strict, _missing, unexpected, errors = details
+        incoming = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        device, self.switches.weights_loading_on = self.switches.weights_loading_on, None
+        held: dict[str, Tensor | None] = dict.fromkeys(self._buffers) if device else {}
+        for name, tensor in incoming.items():
+            if name in self._buffers:
+                held[name] = tensor.to(device)
+            else:
+                unexpected.append(prefix + name)
+        try:
+            self.hold(**held)
+        except QuantizationError as error:
+            errors.append(str(error))
+
+
+@dataclass
+class Switches:
+    """What changes while a model runs. It is apart from the module, whose attributes are slow to set."""
+
+    enabled: bool = True
+    reusing: bool = False
+    observer: Observer | None = None
+    reused: QuantizedWeight | None = None
+    reused_identity: tuple[int, int | None] | None = None
+    weights_loading_on: torch.device | None = None
+    path: str | None = None
+    """What ran the layer's last GEMM."""
+
+    def forget_weight(self) -> None:
+        if self.reused is not None:
+            self.reused.kept = None  # a graph that is still alive must not pin the copy
+            self.reused = None
+
+
+def _normal(tensor: Tensor, device: torch.device) -> Tensor:
+    """A dense float32 copy that can be changed in place later, even if it is made in inference mode."""
+    if tensor.device == device and tensor.dtype == torch.float32 and tensor.is_contiguous() and not tensor.is_inference():
+        return tensor.detach()
+    with torch.inference_mode(False):
+        return torch.empty(tensor.shape, dtype=torch.float32, device=device).copy_(tensor.detach())

@@ -1,0 +1,79 @@
+"""Which modules a recipe selects, and with which formats."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from te_quant.errors import suggest
+from te_quant.patches.families import family_of
+from te_quant.patches.torch_layers import Embedding, Router
+from te_quant.recipe import Formats, Recipe
+from te_quant.structure import ROLES, Place
+
+_OUTPUT_LAYERS = ("output_layer", "lm_head", "embed_out")
+_ROUTERS = ("router", "gate", "shared_expert_gate")
+
+
+def matches(pattern: str, place: Place) -> bool:
+    if pattern in ROLES:
+        return place.has_role(pattern)
+    return fnmatchcase(place.pattern_name, pattern) or fnmatchcase(place.pattern_name, f"{pattern}.*")
+
+
+def special_kind(place: Place) -> str | None:
+    """What the module is, if recipes leave its kind alone unless `include` names it."""
+    family = family_of(place.module)
+    if family is Embedding:
+        return "an embedding"
+    beside_experts = any(hasattr(around.module, "experts") for around in list(place.ancestors())[:2])
+    if family is Router or (beside_experts and not set(place.name.split(".")[-2:]).isdisjoint(_ROUTERS)):
+        return "a router"
+    return "the output layer" if place.leaf in _OUTPUT_LAYERS else None
+
+
+class Selection:
+    """Applies a recipe to one module after another, and keeps track of which patterns had an effect."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        lists = {"only": recipe.only, "skip": recipe.skip, "include": recipe.include}
+        lists["rule"] = tuple(rule.pattern for rule in recipe.rules)
+        self.used = {(key, pattern): False for key, patterns in lists.items() for pattern in patterns}
+
+    def _matching(self, key: str, place: Place) -> list[str]:
+        found = [pattern for used_as, pattern in self.used if used_as == key and matches(pattern, place)]
+        self.used.update({(key, pattern): True for pattern in found})
+        return found
+
+    def decide(self, place: Place, is_linear: bool) -> Formats | str:
+        """The module's formats, or why it is left out."""
+        skipped = self._matching("skip", place)
+        if not is_linear:
+            return f"{type(place.module).__name__} is not a linear layer"
+        included = self._matching("include", place)
+        if (kind := special_kind(place)) and not included:
+            return f"{kind}; name it in include to quantize it"
+        if not (self._matching("only", place) or included) and self.recipe.only:
+            return "not matched by only"
+        patterns = self._matching("rule", place)
+        if skipped:
+            return f"skipped by {skipped[0]!r}"
+        formats: Any = next((rule for rule in reversed(self.recipe.rules) if rule.pattern in patterns), self.recipe)
+        formats = Formats(weights=formats.weights, inputs=formats.inputs, outputs=formats.outputs)
+        return formats or "the recipe gives it no format"
+
+
+def unmatched(key: str, pattern: str, places: list[Place]) -> str:
+    """The message for a pattern that had no effect on any rank."""
+    start = f"the {key} pattern {pattern!r} matches"
+    for place in places:
+        if matches(pattern, place) and (kind := special_kind(place)):
+            return f"{start} only {place.label}, which is {kind}; name it in include to quantize it."
+    if key == "rule" and any(matches(pattern, place) for place in places):
+        return f"{start} no layer that the recipe selects."
+    names = [place.pattern_name for place in places]
+    candidates = [*ROLES, *names, *(f"*.{place.leaf}" for place in places)]
+    example = f", such as {names[len(names) // 2]!r}," if names else ""
+    return (
+        f"{start} no linear layer{suggest(pattern, candidates)}; a pattern is a wildcard over whole module "
+        f"names{example} or one of the roles {', '.join(ROLES)}."
+    )

@@ -1,0 +1,37 @@
+"""The contexts that switch a prepared model's behaviour for a while."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from te_quant.preparation import prepared_layers
+from te_quant.structure import Model
+
+
+@contextmanager
+def reuse_weights(model: Model) -> Iterator[None]:
+    """A context in which weights are taken not to change, so each is quantized once.
+
+    Put it around one step's microbatches, and leave it before the optimizer steps.
+    """
+    outermost = [layer.switches for layer in prepared_layers(model) if not layer.switches.reusing]
+    for switches in outermost:
+        switches.reusing = True
+    try:
+        yield
+    finally:
+        for switches in outermost:
+            switches.reusing = False
+            switches.forget_weight()
+
+
+@contextmanager
+def disabled(model: Model) -> Iterator[None]:
+    """A context in which the model runs unquantized. With recomputation, run backward inside it too."""
+    outermost = [layer.switches for layer in prepared_layers(model) if layer.switches.enabled]
+    for switches in outermost:
+        switches.enabled = False
+    try:
+        yield
+    finally:
+        for switches in outermost:
+            switches.enabled = True
