@@ -1,6 +1,7 @@
 """JSON for the frozen dataclasses that users store."""
 
 import json
+from collections import Counter
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any, Self
 
@@ -32,7 +33,15 @@ class Jsonable:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         try:
-            values = json.loads(text)
+            values = json.loads(text, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
             raise QuantizationError(f"the {cls.__name__.lower()} is not valid JSON: {error}.") from error
         return cls.from_dict(values)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last value of a repeated key, and silently drop the others."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} appears twice")
+    return dict(pairs)

@@ -9,7 +9,7 @@ from te_quant.collectives import reduce_max, together
 from te_quant.errors import QuantizationError
 from te_quant.patches.attention import Attention
 from te_quant.patches.families import bypass, family_of, has_matrix
-from te_quant.patches.layer import Layer, layers
+from te_quant.patches.layer import CHILD, Layer, layers
 from te_quant.patches.router_probabilities import move_probabilities
 from te_quant.patches.torch_layers import Embedding, Router
 from te_quant.quantizer import Quantizers
@@ -44,7 +44,8 @@ def attach(model: Model, recipe: Recipe) -> None:
         any(not isinstance(layer, Attention) for layer in chosen),
         any(isinstance(layer, Attention) for layer in chosen),
     ]
-    *used, any_linear, any_attention = reduce_max(torch.tensor(facts, dtype=torch.float32), ranks.pipeline).tolist()
+    flags = torch.tensor(facts, dtype=torch.float32, device="cpu")
+    *used, any_linear, any_attention = reduce_max(flags, ranks.pipeline).tolist()
     for (key, pattern), was_used in zip(selection.used, used, strict=True):
         if not was_used:
             raise QuantizationError(unmatched(key, pattern, [*(layer.place for layer in chosen), *left_out]))
@@ -85,7 +86,7 @@ def _plan(places: list[Place], selection: Selection) -> tuple[list[Layer], dict[
     chosen: list[Layer] = []
     left_out: dict[Place, str] = {}
     for place in places:
-        if RECIPE in vars(place.module) or isinstance(vars(place.module)["_modules"].get("quantizers"), Quantizers):
+        if RECIPE in vars(place.module) or CHILD in place.module._modules:
             raise QuantizationError(f"{place.label} is already quantized; call te_quant.remove(model) first.")
         if selection.recipe.kv_cache and Attention.is_at(place):
             attention = Attention(place, Quantizers(kv_cache=selection.recipe.kv_cache))

@@ -193,7 +193,8 @@ class Quantizers(nn.Module):
             if name in CHOSEN:
                 self._buffers[name] = None if tensor is None else _normal(tensor, tensor.device)
             elif current is not None:  # in place, because a CUDA graph may hold its address
-                current.fill_(UNCALIBRATED) if tensor is None else current.copy_(tensor)
+                current = self._buffers[name] = _normal(current, current.device)
+                current.fill_(UNCALIBRATED) if tensor is None else current.copy_(tensor.detach())
         self._checked.clear()
         self.switches.forget_weight()
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Never
 
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.formats import Format
@@ -116,6 +116,7 @@ class Recipe(Formats):
         skip: Iterable[str] = (),
         include: Iterable[str] = (),
         rules: "Mapping[str, str | Recipe] | None" = None,
+        **unknown: Never,
     ) -> "Recipe":
         """A named recipe, adjusted.
 
@@ -123,6 +124,8 @@ class Recipe(Formats):
         "fp8-block". `rules` maps patterns to the presets or recipes whose formats those layers get.
         """
         require_one_of("preset", name, PRESETS)
+        for option in unknown:
+            require_one_of("option", option, list(Recipe.preset.__kwdefaults__ or ()))
         weights, inputs = PRESETS[name]
         if group_size is not None and weights.block_shape and inputs:
             weights = replace(weights, block_shape=(group_size, group_size))

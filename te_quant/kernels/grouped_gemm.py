@@ -78,7 +78,7 @@ def matmul_kernel(
         row, depth = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
         column = tl.program_id(0) % per_row * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         rows_exist = row < end - begin
-        x += begin.to(tl.int64) * X_WIDTH + row * X_WIDTH + depth[None, :]
+        inputs = x + begin.to(tl.int64) * X_WIDTH + (row * X_WIDTH + depth[None, :])
         weight = matrix_start(first_weight, table, expert, X_WIDTH * Y_WIDTH)
         weight += column * X_WIDTH + depth[:, None] if TRANSPOSE else column + depth[:, None] * Y_WIDTH
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -87,13 +87,13 @@ def matmul_kernel(
             if X_WIDTH % DEPTH != 0:
                 x_mask = x_mask & (depth[None, :] < X_WIDTH - done)
                 weight_mask = weight_mask & (depth[:, None] < X_WIDTH - done)
-            total = tl.dot(tl.load(x, x_mask, 0.0), tl.load(weight, weight_mask, 0.0), total)
-            x += DEPTH
+            total = tl.dot(tl.load(inputs, x_mask, 0.0), tl.load(weight, weight_mask, 0.0), total)
+            inputs += DEPTH
             weight += DEPTH if TRANSPOSE else DEPTH * Y_WIDTH
         if biases is not None:
             total += tl.load(biases + expert * Y_WIDTH + column, column < Y_WIDTH).to(tl.float32)
-        y += begin.to(tl.int64) * Y_WIDTH + row * Y_WIDTH + column
-        tl.store(y, total.to(y.dtype.element_ty), rows_exist & (column < Y_WIDTH))
+        outputs = y + begin.to(tl.int64) * Y_WIDTH + (row * Y_WIDTH + column)
+        tl.store(outputs, total.to(y.dtype.element_ty), rows_exist & (column < Y_WIDTH))
 
 
 @triton.jit(do_not_specialize=["tokens", "accumulate"], do_not_specialize_on_alignment=["splits"])
@@ -120,17 +120,17 @@ def wgrad_kernel(
         row = tl.program_id(0) // per_row * ROWS + tl.arange(0, ROWS)[:, None]
         column = tl.program_id(0) % per_row * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         depth = tl.arange(0, DEPTH)
-        dy += begin.to(tl.int64) * Y_WIDTH + row + depth[None, :] * Y_WIDTH
-        x += begin.to(tl.int64) * X_WIDTH + column + depth[:, None] * X_WIDTH
+        outputs = dy + begin.to(tl.int64) * Y_WIDTH + (row + depth[None, :] * Y_WIDTH)
+        inputs = x + begin.to(tl.int64) * X_WIDTH + (column + depth[:, None] * X_WIDTH)
         grad = matrix_start(first_grad, table, expert, X_WIDTH * Y_WIDTH) + row * X_WIDTH + column
         mask = (row < Y_WIDTH) & (column < X_WIDTH)
         total = tl.load(grad, mask & (accumulate != 0), 0.0).to(tl.float32)
         for done in range(0, end - begin, DEPTH):
             exists = depth < end - begin - done
-            dy_tile = tl.load(dy, (row < Y_WIDTH) & exists[None, :], 0.0)
-            total = tl.dot(dy_tile, tl.load(x, (column < X_WIDTH) & exists[:, None], 0.0), total)
-            dy += DEPTH * Y_WIDTH
-            x += DEPTH * X_WIDTH
+            dy_tile = tl.load(outputs, (row < Y_WIDTH) & exists[None, :], 0.0)
+            total = tl.dot(dy_tile, tl.load(inputs, (column < X_WIDTH) & exists[:, None], 0.0), total)
+            outputs += DEPTH * Y_WIDTH
+            inputs += DEPTH * X_WIDTH
         tl.store(grad, total.to(grad.dtype.element_ty), mask)
 
 

@@ -85,7 +85,7 @@ def measure_kernel(
         extent = extents + 2 * (matrix * rows + row)
     else:
         below, above = extent_bits(x, None, True)
-        extent, exists = extents + 2 * matrix, True
+        extent, exists = extents + 2 * matrix, None
     tl.atomic_max(extent, below, exists, sem="relaxed")
     tl.atomic_max(extent + 1, above, exists, sem="relaxed")
 

@@ -60,7 +60,8 @@ def extent_bits(x, AXIS: tl.constexpr, TWO_SIDED: tl.constexpr):
         below = tl.maximum(tl.max(bits ^ -0x80000000, AXIS, keep_dims=AXIS is not None), 0)
         above = tl.maximum(tl.max(bits, AXIS, keep_dims=AXIS is not None), 0)
     else:
-        below = above = tl.max(bits & 0x7FFFFFFF, AXIS, keep_dims=AXIS is not None)
+        below = tl.max(bits & 0x7FFFFFFF, AXIS, keep_dims=AXIS is not None)
+        above = below
     return below, above
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from te_quant.errors import QuantizationError
-from te_quant.patches.layer import Layer, layers
+from te_quant.patches.layer import CHILD, Layer, layers
 from te_quant.patches.swap import Override
 from te_quant.preparation import ATTACHMENT, attach, prepared_layers
 from te_quant.quantizer import CHOSEN
@@ -130,7 +130,7 @@ class _Checkpointing:
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         state = self.plain(prefix, sharded_offsets, metadata)
-        state = {key: value for key, value in state.items() if ".quantizers." not in f".{key}"}
+        state = {key: value for key, value in state.items() if CHILD not in key.split(".")}
         if self.stored_keys is not None and prefix + RECIPE_KEY not in self.stored_keys:
             if any(key.endswith(RECIPE_KEY) for key in self.stored_keys):
                 raise QuantizationError(f"the checkpoint holds its scales under another prefix than {prefix!r}.")

@@ -47,6 +47,7 @@ def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     def redirected(*args: Any, **kwargs: Any) -> Any:
         if type(device := kwargs.get("device")) is int or _is_cuda(device):
             kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
         return function(*("cpu" if _is_cuda(arg) else arg for arg in args), **kwargs)
 
     return redirected

@@ -15,6 +15,9 @@ from te_quant.quantizer import Quantizers, Site
 from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modules
 from te_quant.weights import wait_for_weights
 
+CHILD = "te_quant"
+"""The name of a layer's `Quantizers` among its submodules, and so in `state_dict`. TE has taken "quantizers"."""
+
 
 class Layer(Site):
     """A module with quantizers. Subclasses are the layer families."""
@@ -139,7 +142,7 @@ class Layer(Site):
         return next(devices, torch.device("cpu"))
 
     def attach(self) -> None:
-        self.module.add_module("quantizers", self.quantizers.to(self.device()).train(self.module.training))
+        self.module.add_module(CHILD, self.quantizers.to(self.device()).train(self.module.training))
         self.plain = self.override(self.module, "forward", self.forward)
         self._load_hook = self.source().register_load_state_dict_pre_hook(self._before_load)
 
@@ -156,7 +159,7 @@ class Layer(Site):
             self._overrides.pop().undo()
         for other in self.fused:
             other.fused.remove(self)
-        del self.module.quantizers
+        delattr(self.module, CHILD)
 
 
 class ParallelLayer(Layer):

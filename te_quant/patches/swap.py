@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class Scope(Generic[T]):
 def once(build: Callable[..., T]) -> Callable[..., T]:
     """`functools.cache`, except that two threads never get two results: each attribute has one swap."""
     results: dict[tuple[Any, ...], T] = {}
-    return lambda *key: results[key] if key in results else results.setdefault(key, build(*key))
+    return wraps(build)(lambda *key: results[key] if key in results else results.setdefault(key, build(*key)))
 
 
 class Override:

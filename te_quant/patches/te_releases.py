@@ -1,7 +1,6 @@
 """All that differs between Transformer Engine's releases, found by name and never by version number."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -25,7 +24,9 @@ class Layout:
     """For grouped layers, where the weights begin. Biases follow them, or nothing does."""
     gemm: tuple[Any, str]
     norm: tuple[Any, str] | None
-    in_fp8_autocast: Callable[[], bool]
+
+    def in_fp8_autocast(self) -> bool:
+        return self.namespace.FP8GlobalStateManager.is_fp8_enabled()
 
 
 @once
@@ -58,8 +59,7 @@ def layout(function: str) -> Layout:
     norm = None
     if function == "_LayerNormLinear":
         norm = find((namespace, "apply_normalization"), (namespace, "_apply_normalization"))
-    in_fp8_autocast = namespace.FP8GlobalStateManager.is_fp8_enabled
-    return Layout(namespace, function, names.index("inp"), names.index(weight), gemm, norm, in_fp8_autocast)
+    return Layout(namespace, function, names.index("inp"), names.index(weight), gemm, norm)
 
 
 def delays_wgrad(module: Any) -> bool:

@@ -1,0 +1,63 @@
+"""Compile every kernel for an H100 through te_quant's own launchers, on a machine that has none."""
+
+import os
+
+os.environ["TRITON_INTERPRET"] = "0"
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from te_quant import numerics
+from te_quant.kernels import grouped_gemm
+from te_quant.kernels.launch import Launcher
+from tests.support.samples import FORMATS
+
+compiled = {}
+
+
+class Hopper:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(launcher, grid, *arguments):
+    kernel = launcher.kernel.warmup(*arguments, *launcher.constants, grid=grid, **launcher.options)
+    assert kernel.asm["cubin"]
+    assert ".ftz" not in kernel.asm["ptx"], "subnormals would be flushed"
+    assert compiled.setdefault(launcher, kernel) is kernel, "a launcher would reuse a kernel compiled for other arguments"
+
+
+def install():
+    triton.runtime.driver.set_active(Hopper())
+    Launcher.__call__ = compile_only
+    numerics.TRITON_DEVICES.add("cpu")
+
+
+def main():
+    install()
+    for tokens in (1, 48, 131):
+        x = torch.zeros(tokens, 384, dtype=torch.bfloat16)
+        for format in FORMATS:
+            numerics.round_trip(x, format)
+        for tensors in (x.half(), x.float(), [x, x]):
+            numerics.round_trip(tensors, FORMATS[3], torch.zeros(2 * len(tensors) + 1)[1:])
+            numerics.round_trip(tensors, FORMATS[2], None, numerics.measure(tensors, per_row=True))
+        splits, weights = torch.tensor([tokens, 0]), torch.zeros(2, 200, 384, dtype=torch.bfloat16)
+        y = grouped_gemm.matmul(x, weights, splits, transpose=True, biases=weights[:, :, 0].contiguous())
+        grouped_gemm.matmul(y, list(weights), splits, transpose=False)
+        grouped_gemm.wgrad(x, y, splits, list(weights.float()), accumulate=tokens > 1)
+        grouped_gemm.wgrad(x, y, splits, weights, accumulate=False)
+        if tokens == 1:
+            count = len(compiled)
+    assert len(compiled) == count > len(FORMATS)
+
+
+if __name__ == "__main__":
+    main()

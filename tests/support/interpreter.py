@@ -1,0 +1,33 @@
+"""Triton's interpreter differs from a GPU in three operations that the kernels rely on."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+_cast, _dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+
+def _fused_multiply_add(self, x, y, z):
+    """The interpreter rounds the product."""
+    return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+
+def _rounding_cast(self, source, target):
+    """The interpreter truncates to bfloat16, and mistakes its subnormals."""
+    if (source.dtype.scalar, target.scalar) == (tl.float32, tl.bfloat16):
+        return TensorHandle(torch.from_numpy(source.data.copy()).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+    if (source.dtype.scalar, target.scalar) == (tl.bfloat16, tl.float32):
+        return TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return _cast(self, source, target)
+
+
+def _float_dot(self, a, b, *rest):
+    """The interpreter multiplies the bit patterns of bfloat16."""
+    return _dot(self, _rounding_cast(self, a, tl.float32), _rounding_cast(self, b, tl.float32), *rest)
+
+
+def behave_as_a_gpu(monkeypatch):
+    monkeypatch.setattr(InterpreterBuilder, "create_fma", _fused_multiply_add)
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", _rounding_cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", _float_dot)

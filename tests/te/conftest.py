@@ -1,0 +1,3 @@
+from tests.support import libraries
+
+libraries.set_up()

@@ -1,0 +1,229 @@
+"""Outputs and all gradients of Transformer Engine's layers, against float64 on quantized operands."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import transformer_engine.pytorch as te
+from torch.utils.checkpoint import checkpoint
+
+import te_quant as tq
+from te_quant.recipe import PRESETS
+from tests.support.machine import DEVICE, GPU
+from tests.support.samples import relative_error
+from tests.te.layers import INPUTS, OUTPUTS, Case
+
+kinds = pytest.mark.parametrize("kind", ["linear", "norm", "grouped"])
+both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["te", "triton"])
+fused_or_not = pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
+pytestmark = [pytest.mark.usefixtures("kernels_for_16_bits"), pytest.mark.filterwarnings("ignore")]
+
+RECOMPUTE = {
+    "reentrant": lambda case: checkpoint(case, case.x, use_reentrant=True),
+    "non-reentrant": lambda case: checkpoint(case, case.x, use_reentrant=False),
+    "te": lambda case: te.checkpoint(case, case.x),
+}
+
+
+@pytest.fixture
+def kernels_for_16_bits(request):
+    """On a CPU, float32 cases take the plain definition and 16-bit ones the interpreted kernels."""
+    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("dtype", torch.float32).itemsize == 2:
+        request.getfixturevalue("triton_kernels")
+
+
+@both_paths
+@kinds
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset(preset, kind, dtype):
+    case = Case(kind, dtype, fused=dtype == torch.bfloat16).quantize(preset)
+    y = case.run_and_check()
+    assert relative_error(y, case.expected(quantized=False)[0]) > 1.5 * relative_error(y, case.expected()[0])
+    with torch.no_grad():
+        assert torch.equal(case(), y)
+    if kind == "grouped":
+        path = "grouped Triton GEMM" if dtype == torch.bfloat16 else "Transformer Engine"
+        assert tq.report(case.module).layers[0].path == path
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU else [torch.float32], ids=str)
+@pytest.mark.parametrize("how", RECOMPUTE)
+@kinds
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_under_recomputation(preset, kind, how, dtype):
+    case = Case(kind, dtype, fused=how == "te").quantize(preset)
+    with tq.reuse_weights(case.module) if how != "reentrant" else nullcontext():
+        y = RECOMPUTE[how](case)
+        y.backward(case.dy.clone())
+    case.check(y)
+
+
+@kinds
+def test_disabled_reaches_recomputation(kind):
+    case = Case(kind).quantize("nvfp4")
+    with tq.disabled(case.module):
+        y = RECOMPUTE["reentrant"](case)
+        y.backward(case.dy.clone())
+    case.check(y, quantized=False)
+
+
+def test_recomputation_inside_a_quantized_backward_leaves_other_layers_alone():
+    plain, quantized = te.LayerNormLinear(32, 32), tq.quantize(te.LayerNormLinear(32, 32), "mxfp4")
+    x = torch.randn(8, 32, device=DEVICE, requires_grad=True)
+    model, tensors = torch.nn.Sequential(plain, quantized), [x, *plain.parameters(), *quantized.parameters()]
+    expected = torch.autograd.grad(model(x).square().sum(), tensors)
+    recomputed = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).square().sum(), tensors)
+    torch.testing.assert_close(recomputed, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["te", "triton"])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("experts", [1, 2, 4, 32])
+def test_any_number_of_experts(experts, bias, dtype):
+    splits = [(5 * index + 3) % 7 for index in range(experts)]
+    case = Case("grouped", dtype, splits=splits, bias=bias).quantize("fp8-block")
+    y = case.run_and_check()
+    with torch.no_grad():
+        assert torch.equal(case(), y)
+
+
+@both_paths
+@fused_or_not
+def test_experts_without_any_token(fused, dtype):
+    case = Case("grouped", dtype, fused=fused).quantize("nvfp4")
+    case.splits, case.x, case.dy = [0, 0, 0], case.x[:0].detach().requires_grad_(), case.dy[:0]
+    y = case()
+    y.backward(case.dy)
+    assert y.shape == (0, OUTPUTS)
+    assert not any(case.gradients()[f"weight{index}"].any() for index in range(3))
+
+
+@both_paths
+@kinds
+def test_fused_gradients_accumulate_and_tell_megatron_so(kind, dtype):
+    case = Case(kind, dtype, fused=True).quantize("mxfp4")
+    weights = [parameter for parameter in case.parameters.values() if hasattr(parameter, "main_grad")]
+    for weight in weights:
+        weight.grad_added_to_main_grad = False
+    with tq.reuse_weights(case.module):
+        outputs = [case(), case()]
+        for y in outputs:
+            y.backward(case.dy.clone())
+    case.check(outputs[0], passes=2)
+    assert all(weight.grad_added_to_main_grad and weight.grad is not None for weight in weights)
+
+
+@both_paths
+@kinds
+def test_the_first_microbatch_overwrites_main_grad(kind, dtype):
+    case = Case(kind, dtype, fused=True).quantize("w4a16")
+    y = case(is_first_microbatch=True)
+    y.backward(case.dy.clone())
+    for parameter in case.parameters.values():
+        if hasattr(parameter, "main_grad"):
+            parameter.main_grad += 1
+    case.check(y)
+
+
+@both_paths
+@pytest.mark.parametrize("frozen", ["weight", "x"])
+@kinds
+def test_frozen_weights_and_inputs_without_grad(kind, frozen, dtype):
+    case = Case(kind, dtype, bias=False).quantize("mxfp4")
+    for name, tensor in (case.parameters | {"x": case.x}).items():
+        tensor.requires_grad_(not name.startswith(frozen))
+    case.run_and_check()
+
+
+@both_paths
+@kinds
+def test_returned_bias(kind, dtype):
+    case = Case(kind, dtype, return_bias=True).quantize("mxfp4")
+    y, bias = case()
+    y.backward(case.dy.clone())
+    case.check(y)
+    assert torch.equal(bias[2], case.module.bias2) if kind == "grouped" else torch.equal(bias, case.module.bias)
+
+
+@pytest.mark.parametrize("zero_centered_gamma", [False, True])
+@pytest.mark.parametrize("normalization", ["LayerNorm", "RMSNorm"])
+def test_a_returned_norm_output_is_not_quantized(normalization, zero_centered_gamma):
+    options = {"normalization": normalization, "zero_centered_gamma": zero_centered_gamma}
+    case = Case("norm", return_layernorm_output=True, **options).quantize("nvfp4")
+    y, normalized = case()
+    assert torch.equal(normalized, case.gemm_input(case.x, grad=True))
+    y.backward(case.dy.clone())
+    case.check(y)
+
+
+@both_paths
+@kinds
+def test_output_quantizer(kind, dtype):
+    case = Case(kind, dtype).quantize(tq.Recipe(weights="nvfp4"))
+    unrounded = case().detach()
+    tq.quantize(tq.remove(case.module), tq.Recipe(weights="nvfp4", outputs="mxfp4"))
+    y = case()
+    y.backward(case.dy.clone())
+    assert torch.equal(y, tq.fake_quantize(unrounded, "mxfp4"))
+    case.check(unrounded)
+
+
+@both_paths
+@kinds
+def test_inputs_alone(kind, dtype):
+    Case(kind, dtype).quantize(tq.Recipe(inputs="fp8")).run_and_check()
+
+
+@both_paths
+@kinds
+def test_weights_changed_through_data_are_seen_by_the_next_pass(kind, dtype):
+    case = Case(kind, dtype).quantize("nvfp4a16")
+    for scope in (nullcontext(), tq.reuse_weights(case.module)):
+        with scope, torch.no_grad():
+            case()
+        for parameter in case.parameters.values():
+            parameter.data.normal_(std=2)
+    case.run_and_check()
+
+
+@both_paths
+@kinds
+@pytest.mark.parametrize("bad", ["nan", "inf"])
+def test_nan_and_overflow_reach_the_loss_and_the_gradients(bad, kind, dtype):
+    case = Case(kind, dtype).quantize("fp8")
+    case.x.data.view(-1)[3] = float(bad)
+    y = case()
+    y.backward(case.dy)
+    assert y.isnan().any()
+    assert case.gradients()["weight0" if kind == "grouped" else "weight"].isnan().any()
+
+
+@kinds
+def test_delayed_weight_gradients_use_the_quantized_input(kind):
+    if not hasattr(te.Linear, "backward_dw"):
+        pytest.skip("Transformer Engine has these from 2.3 on")
+    case = Case(kind, fused=True, bias=False, delay_wgrad_compute=True).quantize("nvfp4")
+    y = case()
+    y.backward(case.dy.clone())
+    case.module.backward_dw()
+    case.check(y)
+
+
+def test_split_parameters_share_one_scale():
+    module = tq.quantize(te.Linear(INPUTS, 48, bias=False, parameters_split=("query", "key", "value")), "nvfp4a16")
+    module.value_weight.data *= 10
+    x = torch.randn(8, INPUTS, device=DEVICE)
+    weight = tq.fake_quantize(torch.cat(list(module.parameters())), "nvfp4")
+    assert relative_error(module(x), x.double() @ weight.double().T) < 1e-5
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@kinds
+def test_autocast_quantizes_the_float32_weights(kind):
+    case = Case(kind).quantize("w4a16")
+    with torch.autocast("cuda", torch.bfloat16):
+        y = case()
+    y.backward(case.dy.bfloat16())
+    expected, gradients = case.expected()
+    assert relative_error(y, expected) < 1e-2
+    assert all(relative_error(gradient, gradients[name]) < 1e-2 for name, gradient in case.gradients().items())
