@@ -28,6 +28,7 @@ from te_quant.preparation import detach
 from te_quant.switching import reuse_weights
 
 CALIBRATION_BATCHES = 8
+CALIBRATE_EVERY = 100  # at pretraining's learning rate, activations soon outgrow a held scale
 
 Progress = Callable[[str, int, int, float], None]
 """Called after each step with the phase, its steps done and in all, and the training loss."""
@@ -60,6 +61,7 @@ class Comparison:
             hidden_size=job.hidden_size,
             num_attention_heads=job.hidden_size // HEAD_SIZE,
             ffn_hidden_size=2 * job.hidden_size,
+            init_method_std=(3 * job.hidden_size) ** -0.5,
             **moe,
             **sizes,
         )
@@ -93,7 +95,6 @@ class Comparison:
             detach(self.model)
             self._load(folder.latest("pretrain"))
             attach_with_checkpointing(self.model, job.recipe)
-            self._calibrate()
         train("qat", job.steps, end, resume_at or job.steps)
         return Losses(unquantized, calibrated, self._held_out_loss())
 
@@ -107,6 +108,8 @@ class Comparison:
     def _step(self, step: int, quantized: bool) -> float:
         for group in self.optimizer.param_groups:
             group["lr"] = self.job.rate_at(step)
+        if quantized and (step - self.job.steps) % CALIBRATE_EVERY == 0:
+            self._calibrate()
         reuse = reuse_weights(self.model) if quantized else nullcontext()
         batch = self.corpus.training_batch(step)
         loss = global_mean(train_step(self.model, self.optimizer, batch, self.micro_batch_size, reuse))

@@ -15,7 +15,6 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.module import Float16Module
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import nn
 
 from te_quant.errors import QuantizationError
@@ -138,7 +137,8 @@ def _adapt(spec: Any, core_attention: type | None) -> None:
         attention.core_attention = core_attention or attention.core_attention
         holders += [layer.submodules, attention]
     for holder in holders:
-        vars(holder).update({name: _RMSNorm for name, part in vars(holder).items() if part is WrappedTorchNorm})
+        fallbacks = [name for name, part in vars(holder).items() if getattr(part, "__name__", "") == "WrappedTorchNorm"]
+        vars(holder).update(dict.fromkeys(fallbacks, _RMSNorm))
 
 
 def wrap(chunks: list[GPTModel], **ddp_settings: Any) -> list[DistributedDataParallel]:

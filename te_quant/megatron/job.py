@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from te_quant.errors import QuantizationError
 from te_quant.recipe import Recipe
 
-HEAD_SIZE = 32
+HEAD_SIZE = 16
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from te_quant.errors import QuantizationError
 
 VOCABULARY = 256
-HELD_OUT_SEQUENCES = 512
+HELD_OUT_SEQUENCES = 2048
 
 
 def read_text(path: Path | None) -> str:
@@ -32,10 +32,10 @@ class Corpus:
     def __init__(self, text: str, sequence_length: int, batch_size: int, seed: int) -> None:
         data = text.encode()
         self.window, self.batch_size, self.seed = sequence_length + 1, batch_size, seed
-        if len(data) < (needed := 10 * self.window * batch_size):
+        if len(data) < (needed := 10 * self.window):
             raise QuantizationError(
-                f"the text has {len(data):,} bytes, and holding out one batch takes {needed:,}; "
-                "use a longer text, or a smaller --batch-size or --seq-len."
+                f"the text has {len(data):,} bytes, and holding out a tenth that fills a sequence takes {needed:,}; "
+                "use a longer text or a smaller --seq-len."
             )
         self.digest = sha256(data).hexdigest()
         tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8)
@@ -47,7 +47,7 @@ class Corpus:
         return windows[torch.randint(len(windows), (self.batch_size,), generator=generator)].long()
 
     def held_out_batches(self) -> list[Tensor]:
-        """Whole batches of sequences that do not overlap, spread evenly over the held-out text."""
+        """Whole batches of sequences, spread evenly over the held-out text. They repeat if it is short."""
         windows = self._held_out.unfold(0, self.window, self.window)
         count = max(min(len(windows), HELD_OUT_SEQUENCES) // self.batch_size, 1) * self.batch_size
         return list(windows[torch.arange(count) * len(windows) // count].long().split(self.batch_size))

@@ -16,6 +16,7 @@ libraries.set_up()
 
 from te_quant.megatron.runtime import import_megatron  # noqa: E402
 
+TIMEOUT = timedelta(seconds=120)
 RUNTIME = import_megatron()
 RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
@@ -30,14 +31,14 @@ def pytest_collection_modifyitems(config, items):
 
 
 def reusing_groups(create_group):
-    """Each layout makes dozens of groups and never frees them, and each has threads that poll."""
+    """Each layout makes dozens of groups, which are slow to set up and which Megatron-Core 0.16 never frees."""
     groups = {}
 
     def create(ranks=None, **options):
         if options.get("backend"):  # these it does free
             return create_group(ranks, **options)
         if tuple(ranks) not in groups:
-            groups[tuple(ranks)] = create_group(ranks, **options)
+            groups[tuple(ranks)] = dist.new_group(ranks, TIMEOUT)
         return groups[tuple(ranks)]
 
     return create
@@ -59,7 +60,7 @@ def shared_folder(request):
                 save_reference(subject, folder[0])
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
-    dist.init_process_group(backend, timeout=timedelta(seconds=120))
+    dist.init_process_group(backend, timeout=TIMEOUT)
     dist.broadcast_object_list(folder)
     with mock.patch.object(parallel_state, "create_group", reusing_groups(parallel_state.create_group)):
         yield folder[0]

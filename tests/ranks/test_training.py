@@ -41,7 +41,7 @@ def test_a_rank_whose_experts_get_no_token(kind):
 @pytest.mark.parametrize("kind", ["moe", "sequential"])
 def test_experts_are_quantized_as_a_serving_stack_does_it(kind):
     """Probabilities multiply after the second GEMM, whose input scale therefore ignores them."""
-    experts = build(kind)[0].decoder.layers[0].mlp.experts
+    experts = build(kind, gradient_accumulation_fusion=False)[0].decoder.layers[0].mlp.experts
     weights = [p.detach() for name, p in sorted(experts.named_parameters(), key=lambda item: "fc2" in item[0])]
     x, counts = torch.randn(12, 64, device=RUNTIME.device), torch.tensor([5, 0, 4, 3])
     probabilities = (torch.rand(12, device=RUNTIME.device) / 4).requires_grad_()

@@ -1,10 +1,12 @@
 """Starting other processes with chosen library releases on their path."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
-from importlib.util import find_spec
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -26,8 +28,8 @@ def environment(*releases):
     return os.environ | threads | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
-def start(arguments, ranks=1, releases=()):
-    """Start what torchrun would, on one card if there is one. Returns the processes."""
+def start(arguments, output, ranks=1, releases=()):
+    """Start what torchrun would, on one card if there is one. The first and the last rank write to `output`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -36,25 +38,33 @@ def start(arguments, ranks=1, releases=()):
         variables = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
         # NCCL lets ranks share a card if it takes them for different machines.
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "NCCL_HOSTID": f"rank{rank}"}
-        env = environment(*releases) | {name: str(value) for name, value in variables.items()}
-        output = subprocess.PIPE if rank == 0 else subprocess.DEVNULL
+        options = {"env": environment(*releases) | {name: str(value) for name, value in variables.items()}}
+        options["stdout"] = output if rank in (0, ranks - 1) else subprocess.DEVNULL
         command = [sys.executable, *map(str, arguments)]
-        processes.append(subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=subprocess.STDOUT, text=True))
+        processes.append(subprocess.Popen(command, cwd=ROOT, stderr=subprocess.STDOUT, process_group=0, **options))
     return processes
 
 
+def kill(processes):
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
 def run(arguments, ranks=1, releases=(), succeeds=True):
-    """The first rank's output."""
-    processes = start(arguments, ranks, releases)
-    try:
-        output = processes[0].communicate(timeout=900)[0]
-        codes = [process.wait(timeout=120) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert all((code == 0) == succeeds for code in codes), f"exit codes {codes}\n{output}"
-    return output
+    """What the ranks printed."""
+    with tempfile.TemporaryFile("a+") as output:
+        processes = start(arguments, output, ranks, releases)
+        try:
+            codes = [process.wait(timeout=900) for process in processes]
+        finally:
+            kill(processes)
+        output.seek(0)
+        text = output.read()
+    assert all((code == 0) == succeeds for code in codes), f"exit codes {codes}\n{text}"
+    return text
 
 
-def has(package):
-    return find_spec(package) is not None
+if __name__ == "__main__":  # python -m tests.support.launch RANKS PYTHON-ARGUMENTS ...
+    print(run(sys.argv[2:], int(sys.argv[1])))

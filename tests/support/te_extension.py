@@ -139,6 +139,7 @@ def build_extension(root):
         multi_tensor_adam=adam,
         multi_tensor_l2norm=l2_norm,
         multi_tensor_scale=scale,
+        multi_tensor_scale_tensor=scale,
     )
     return tex
 

@@ -1,0 +1,54 @@
+"""The models and batches that every benchmark uses."""
+
+import gc
+import time
+from contextlib import nullcontext
+
+import torch
+
+from te_quant.megatron.gpt import Layout, build_gpt, build_optimizer, llama_config, wrap
+from te_quant.megatron.steps import run_batch, train_step
+
+VOCABULARY, MICROBATCHES = 8192, 4
+
+DENSE = {"num_attention_heads": 32, "num_query_groups": 8}
+MOE = {"num_layers": 2, "hidden_size": 2048, "num_attention_heads": 32, "kv_channels": 128, "num_query_groups": 4}
+MOE |= {"num_moe_experts": 128, "moe_ffn_hidden_size": 768, "moe_router_topk": 8}
+MODELS = {
+    "dense-8b": DENSE | {"num_layers": 4, "hidden_size": 4096, "ffn_hidden_size": 14336},
+    "dense-1b": DENSE | {"num_layers": 8, "hidden_size": 2048, "ffn_hidden_size": 8192},
+    "moe-128": MOE,
+}
+
+
+class Workload:
+    """A model with its optimizer, and one step's tokens."""
+
+    def __init__(self, runtime, name, before_wrapping=lambda workload: None):
+        settings = dict(MODELS[name])
+        length = settings.pop("tokens", 4096)
+        config = llama_config(runtime, **settings, **Layout().activate(seed=0))
+        self.tokens = torch.randint(VOCABULARY, (MICROBATCHES, length + 1), device="cuda")
+        self.model = self.chunks = build_gpt(runtime, config, VOCABULARY, length)
+        before_wrapping(self)
+        self.model = wrap(self.chunks)
+        self.optimizer = build_optimizer(self.model, lr=1e-6)
+
+    def forward_loop(self, model=None):
+        run_batch(self.model, self.tokens, 1)
+
+    def step(self, around_microbatches=None):
+        train_step(self.model, self.optimizer, self.tokens, 1, around_microbatches or nullcontext())
+
+
+def milliseconds(function):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    function()
+    torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - start)
+
+
+def free_memory():
+    gc.collect()
+    torch.cuda.empty_cache()

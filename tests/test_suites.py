@@ -1,0 +1,25 @@
+"""Starts the suites that need a process of their own for each library release, or several ranks."""
+
+import pytest
+
+from tests.support.launch import run
+from tests.support.machine import GPU
+
+PYTEST = "-m", "pytest", "-p", "no:cacheprovider"
+
+pytestmark = pytest.mark.skipif(GPU, reason="on a GPU, `make test-gpu` runs them on the installed libraries")
+
+
+@pytest.mark.parametrize("release", ["1.13.0", "2.9.0", "2.10.0", "2.22.0"])
+def test_transformer_engine(release):
+    print(run([*PYTEST, "tests/te"], releases=[f"transformer-engine-{release}"]))
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(
+    "releases",
+    [(), ("transformer-engine-2.9.0",), ("transformer-engine-2.21.0", "megatron-core-0.21.0")],
+    ids=["megatron-0.16-local", "megatron-0.16-te-2.9", "megatron-0.21-te-2.21"],
+)
+def test_parallel_layouts(releases, ranks):
+    print(run([*PYTEST, "-x", "tests/ranks"], ranks, releases))
