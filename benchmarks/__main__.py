@@ -29,7 +29,10 @@ def main():
             print(f"\n{name}")
             results[name] = []
             for row in import_module(f"benchmarks.{name}").run(runtime, args):
-                print(", ".join(f"{key} {f'{x:.4g}' if isinstance(x, float) else x}" for key, x in row.items()), flush=True)
+                print(
+                    ", ".join(f"{key} {f'{x:.4g}' if isinstance(x, float) else x}" for key, x in row.items()),
+                    flush=True,
+                )
                 results[name].append(row)
                 if args.json:
                     args.json.write_text(json.dumps({"runtime": str(runtime), **results}, indent=1))

@@ -189,7 +189,9 @@ class Quantizers(nn.Module):
             shape = self.site.chosen_shapes().get(name) if name in CHOSEN or current is None else current.shape
             if tensor is not None and tensor.shape != shape:
                 expected = f"it must have shape {tuple(shape)}" if shape else "its formats use none"
-                raise QuantizationError(f"{self.site.name}: cannot hold {name} of shape {tuple(tensor.shape)}; {expected}.")
+                raise QuantizationError(
+                    f"{self.site.name}: cannot hold {name} of shape {tuple(tensor.shape)}; {expected}."
+                )
             if name in CHOSEN:
                 self._buffers[name] = None if tensor is None else _normal(tensor, tensor.device)
             elif current is not None:  # in place, because a CUDA graph may hold its address
@@ -245,7 +247,12 @@ class Switches:
 
 def _normal(tensor: Tensor, device: torch.device) -> Tensor:
     """A dense float32 copy that can be changed in place later, even if it is made in inference mode."""
-    if tensor.device == device and tensor.dtype == torch.float32 and tensor.is_contiguous() and not tensor.is_inference():
+    if (
+        tensor.device == device
+        and tensor.dtype == torch.float32
+        and tensor.is_contiguous()
+        and not tensor.is_inference()
+    ):
         return tensor.detach()
     with torch.inference_mode(False):
         return torch.empty(tensor.shape, dtype=torch.float32, device=device).copy_(tensor.detach())

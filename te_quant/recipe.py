@@ -141,8 +141,8 @@ class Recipe(Formats):
         others = {pattern: Recipe.of(other) for pattern, other in (rules or {}).items()}
         return Recipe.from_dict(
             {
-                **{"weights": weights, "inputs": inputs, "kv_cache": kv_cache},
-                **{"only": only, "skip": skip, "include": include},
+                "weights": weights, "inputs": inputs, "kv_cache": kv_cache,
+                "only": only, "skip": skip, "include": include,
                 "rules": [Rule(p, weights=r.weights, inputs=r.inputs, outputs=r.outputs) for p, r in others.items()],
             }
         )
@@ -158,7 +158,9 @@ class Recipe(Formats):
         if not argument.lower().endswith(".json"):
             return Recipe.preset(argument, **options)
         if options:
-            raise QuantizationError(f"{argument}: a recipe file takes no other options; put {', '.join(options)} in it.")
+            raise QuantizationError(
+                f"{argument}: a recipe file takes no other options; put {', '.join(options)} in it."
+            )
         try:
             return Recipe.from_json(Path(argument).read_bytes())
         except OSError as error:

@@ -135,7 +135,12 @@ def walk(model: Model) -> list[Place]:
             return
         for key, wrapped in place.module.named_children():
             child = unwrap(wrapped)
-            if key.isdigit() and place.leaf == "layers" and is_from(child, "megatron") and hasattr(child, "layer_number"):
+            if (
+                key.isdigit()
+                and place.leaf == "layers"
+                and is_from(child, "megatron")
+                and hasattr(child, "layer_number")
+            ):
                 key = str(child.layer_number - 1)  # type: ignore[operator]
             elif key.isdigit() and place.leaf == "local_experts" and (experts := place.megatron_experts()):
                 key = str(experts.ep_group.rank() * len(place.module) + int(key))

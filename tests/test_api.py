@@ -121,7 +121,9 @@ def test_an_included_embedding_is_quantized_and_trained():
 
 def test_calibration_sees_the_unquantized_model_in_eval_mode_without_grad(model):
     seen, layer = [], model.layers[1].self_attn["q_proj"]
-    layer.register_forward_pre_hook(lambda module, args: seen.append((args[0], module.training, torch.is_grad_enabled())))
+    layer.register_forward_pre_hook(
+        lambda module, args: seen.append((args[0], module.training, torch.is_grad_enabled()))
+    )
     model.layers[0].dropout.eval()
     model()
     tq.quantize(model, "fp8", lambda model: [model(part) for part in torch.arange(32, device=DEVICE).split(16)])

@@ -67,7 +67,9 @@ def test_compressed_tensors_nvfp4_stores_the_reciprocal_global_scale():
     from compressed_tensors.quantization import preset_name_to_scheme
 
     x = nvfp4_sample()
-    assert_agree(tq.fake_quantize(x, "nvfp4"), compressed_tensors(x, args=preset_name_to_scheme("NVFP4A16", []).weights))
+    assert_agree(
+        tq.fake_quantize(x, "nvfp4"), compressed_tensors(x, args=preset_name_to_scheme("NVFP4A16", []).weights)
+    )
 
 
 def modelopt(x, amax=None, **attributes):

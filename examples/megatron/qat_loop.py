@@ -22,7 +22,9 @@ def main(runtime):
     optimizer = build_optimizer(model, lr=3e-3)
 
     def forward_step(data_iterator, chunk):
-        tokens = (torch.randint(VOCABULARY, (MICRO_BATCH, 1)) + torch.arange(LENGTH + 1)).to(runtime.device) % VOCABULARY
+        tokens = (torch.randint(VOCABULARY, (MICRO_BATCH, 1)) + torch.arange(LENGTH + 1)).to(
+            runtime.device
+        ) % VOCABULARY
         mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=runtime.device).triu(1)
         losses = chunk(tokens[:, :-1], None, mask, labels=tokens[:, 1:].contiguous())
         return losses, lambda losses: (losses.mean(), {"loss": losses.mean().item()})

@@ -24,7 +24,10 @@ class Observations:
         self._size = 0
         self._entries = dict(zip(layers, _entries(layers), strict=True))
         for layer, entry in self._entries.items():
-            sizes = dict.fromkeys(self.kinds(layer), 2) | {"ran": 1, "tokens": layer.experts.total if layer.experts else 0}
+            sizes = dict.fromkeys(self.kinds(layer), 2) | {
+                "ran": 1,
+                "tokens": layer.experts.total if layer.experts else 0,
+            }
             for what, size in sizes.items():
                 if (entry, what) not in self._slices:
                     self._slices[entry, what] = slice(self._size, self._size + size)
@@ -35,7 +38,8 @@ class Observations:
     @staticmethod
     def kinds(layer: Layer) -> list[str]:
         """The layer's observed tensors, in the order in which a NaN would spread through them."""
-        return list(dict.fromkeys([*layer.observed, "weight", *layer.quantizers.calibrated_kinds]))
+        weight = layer.quantizers.formats.keys() & {"weight"}
+        return list(dict.fromkeys([*layer.observed, *weight, *layer.quantizers.calibrated_kinds]))
 
     def get(self, layer: Layer, what: str, device: torch.device | str = "cpu") -> Tensor:
         """A view of the extent of one kind of tensor, of the "ran" flag, or of the experts' "tokens"."""
@@ -78,7 +82,7 @@ class LayerObserver:
         self._tokens = counts.clone() if self._tokens is None else self._tokens + counts.to(self._tokens.device)
 
     def see_weights(self) -> None:
-        weights = self.layer.weights()
+        weights = self.layer.weights() if "weight" in self._kinds else None
         if isinstance(weights, Tensor) and not weights.is_meta:
             self.see("weight", weights)
         elif isinstance(weights, list) and not weights[0].is_meta:

@@ -1,6 +1,8 @@
 """`te-quant train`."""
 
+import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,14 +32,17 @@ def train(
         Path | None, Option(help="A folder for checkpoints. The same command resumes from it, in any layout.")
     ] = None,
     save_every: Annotated[int, Option(min=1, help="Steps between checkpoints in --output.")] = 100,
-    layers: Annotated[int, Option(rich_help_panel="Model")] = 2,
+    layers: Annotated[int, Option(rich_help_panel="Model")] = 1,
     hidden_size: Annotated[int, Option(rich_help_panel="Model")] = 64,
     experts: Annotated[int, Option(help="0 makes a dense model.", rich_help_panel="Model")] = 4,
-    steps: Annotated[int, Option(help="Steps before quantizing.", rich_help_panel="Training")] = 300,
-    qat_steps: Annotated[int, Option(help="Steps after it.", rich_help_panel="Training")] = 300,
-    batch_size: Annotated[int, Option(help="Sequences a step, over all ranks.", rich_help_panel="Training")] = 16,
+    steps: Annotated[int, Option(help="Steps before quantizing.", rich_help_panel="Training")] = 700,
+    qat_steps: Annotated[int, Option(help="Steps after it.", rich_help_panel="Training")] = 800,
+    batch_size: Annotated[
+        int | None,
+        Option(help="Sequences a step, over all ranks.", show_default="256; 24 on a CPU", rich_help_panel="Training"),
+    ] = None,
     seq_len: Annotated[int, Option(rich_help_panel="Training")] = 64,
-    learning_rate: Annotated[float, Option(rich_help_panel="Training")] = 5e-3,
+    learning_rate: Annotated[float, Option(rich_help_panel="Training")] = 1e-2,
     seed: Annotated[int, Option(rich_help_panel="Training")] = 0,
     tp: Annotated[int, Option(min=1, help="Tensor-parallel ranks.", rich_help_panel="Under torchrun")] = 1,
     pp: Annotated[int, Option(min=1, help="Pipeline stages.", rich_help_panel="Under torchrun")] = 1,
@@ -48,9 +53,11 @@ def train(
     resolved = Recipe.from_argument(recipe, **options)
 
     from te_quant.megatron.job import Job
-    from te_quant.megatron.runtime import megatron_runtime
+    from te_quant.megatron.runtime import has_gpu, megatron_runtime
     from te_quant.megatron.text import Corpus, read_text
 
+    if batch_size is None:
+        batch_size = 256 if has_gpu() else 24
     job = Job(resolved, layers, hidden_size, experts, seq_len, batch_size, steps, qat_steps, learning_rate, seed)
     corpus = Corpus(read_text(dataset), seq_len, batch_size, seed)
     console = Console(quiet=os.environ.get("RANK", "0") != "0", markup=False, highlight=False, soft_wrap=True)
@@ -58,11 +65,13 @@ def train(
         from te_quant.megatron.comparison import Comparison
         from te_quant.megatron.gpt import Layout
 
+        logging.getLogger("megatron").setLevel(logging.ERROR)  # its notices are about our choices, not the user's
+        warnings.filterwarnings("ignore", module=r"(megatron|torch|transformer_engine)\.")
         comparison = Comparison(runtime, job, Layout(tp=tp, pp=pp, ep=ep), corpus)
         console.print(f"Running {runtime}.")
         kind = f"an MoE GPT with {experts} experts" if experts else "a dense GPT"
         source = dataset or "Python's documentation"
-        console.print(f"Training {kind}, {layers} layers of width {hidden_size}, on {source}; recipe {recipe}.")
+        console.print(f"Training {kind} (depth {layers}, width {hidden_size}) on {source}; recipe {recipe}.")
         with _progress(console) as progress:
             losses = comparison.run(folder, save_every if output else steps + qat_steps, progress)
     _print_losses(console, losses, steps + qat_steps)
@@ -91,7 +100,9 @@ def _progress(console: Console) -> Iterator["Progress"]:
 
     columns = "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn(), "loss {task.fields[loss]:.3f}"
     tasks: dict[str, progress.TaskID] = {}
-    with progress.Progress(*columns, progress.TimeRemainingColumn(), console=console, disable=not console.is_terminal) as bars:
+    with progress.Progress(
+        *columns, progress.TimeRemainingColumn(), console=console, disable=not console.is_terminal
+    ) as bars:
 
         def show(phase: str, done: int, total: int, loss: float) -> None:
             if phase not in tasks:

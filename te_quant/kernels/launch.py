@@ -69,5 +69,4 @@ def matrix_start(first, table, index, size):
     """The address of matrix `index`: from the table if there is one, else `size` elements apart."""
     if table is None:
         return first + index.to(tl.int64) * size
-    else:
-        return tl.multiple_of(tl.load(table + index).to(first.dtype), 16)
+    return tl.multiple_of(tl.load(table + index).to(first.dtype), 16)

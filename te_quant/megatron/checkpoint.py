@@ -151,7 +151,9 @@ class _Checkpointing:
         held = {name: tensor.clone() for name, tensor in layer.quantizers.named_buffers()}
         if self.stored_keys is None:
             return held
-        room = {name: torch.empty(shape, device=layer.device()).float() for name, shape in layer.chosen_shapes().items()}
+        room = {
+            name: torch.empty(shape, device=layer.device()).float() for name, shape in layer.chosen_shapes().items()
+        }
         return {name: tensor for name, tensor in (room | held).items() if f"{key}.{name}" in self.stored_keys}
 
     def _merge_recipe(self, loaded: dict[str, list[Tensor]]) -> dict[str, Tensor]:
@@ -200,7 +202,9 @@ class _LayerShards:
         layer, experts = self.layer, self.layer.experts
         around = [layer.module, *(place.module for place in layer.place.ancestors())]
         routed = layer.place.megatron_experts() is not None
-        tensor, data = (megatron_group(around, name) for name in (("expt_tp", "expt_dp") if routed else ("tp", "dp_cp")))
+        tensor, data = (
+            megatron_group(around, name) for name in (("expt_tp", "expt_dp") if routed else ("tp", "dp_cp"))
+        )
         rank, size = _rank(tensor), 1 if tensor is None else tensor.size()
         expert_axis = [(0, experts.first // experts.local, experts.total // experts.local)] if experts else []
         # Multi-token prediction keeps a copy of the embedding on a later pipeline stage.
@@ -232,7 +236,9 @@ class _LayerShards:
 
     def merge(self, loaded: dict[str, Any]) -> dict[str, Tensor]:
         stored = loaded["chosen"][0][0].tolist() if "chosen" in loaded else ()
-        if missed := [name for name, is_stored in zip(CHOSEN, stored, strict=False) if is_stored and name not in loaded]:
+        if missed := [
+            name for name, is_stored in zip(CHOSEN, stored, strict=False) if is_stored and name not in loaded
+        ]:
             raise QuantizationError(
                 f"{self.layer.name}: the checkpoint holds its {' and '.join(missed)}, which this load would lose; "
                 "call sharded_state_dict inside te_quant.megatron.loading_from(model, path)."

@@ -53,8 +53,7 @@ class Comparison:
             raise QuantizationError(f"--batch-size must be a multiple of the {replicas} data-parallel ranks.")
         share = job.batch_size // replicas
         self.micro_batch_size = share if share % layout.pp else share // layout.pp
-        moe = {"num_moe_experts": job.experts, "moe_ffn_hidden_size": job.hidden_size}
-        moe = moe | {"moe_router_topk": 2, "moe_aux_loss_coeff": 0.01} if job.experts else {}
+        moe = {"moe_ffn_hidden_size": job.hidden_size, "moe_router_topk": 2, "moe_aux_loss_coeff": 0.01}
         config = llama_config(
             runtime,
             num_layers=job.layers,
@@ -62,7 +61,7 @@ class Comparison:
             num_attention_heads=job.hidden_size // HEAD_SIZE,
             ffn_hidden_size=2 * job.hidden_size,
             init_method_std=(3 * job.hidden_size) ** -0.5,
-            **moe,
+            **(moe | {"num_moe_experts": job.experts} if job.experts else {}),
             **sizes,
         )
         self.model = wrap(build_gpt(runtime, config, VOCABULARY, job.seq_len))

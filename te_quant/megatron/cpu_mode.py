@@ -75,7 +75,9 @@ def enable() -> None:
         return convert(tensor, *args, **kwargs) if args or kwargs else convert(tensor).replace(".", ".cuda.", 1)
 
     same = lambda tensor, *args, **kwargs: tensor  # noqa: E731
-    _replace(torch.Tensor, cuda=same, pin_memory=same, is_cuda=property(_always(True)), record_stream=_nothing, type=type_)
+    _replace(
+        torch.Tensor, cuda=same, pin_memory=same, is_cuda=property(_always(True)), record_stream=_nothing, type=type_
+    )
     _replace(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
     properties = SimpleNamespace(major=8, minor=0, multi_processor_count=1, name="cpu", total_memory=2**34)
     _replace(

@@ -57,13 +57,13 @@ class QuantizationHook:
         require_one_of("calibration method", method, METHODS)
         self.recipe = None if recipe is None else Recipe.of(recipe)
         self.forward_loop, self.checkpoint, self.method = forward_loop, checkpoint, method
-        self.resumed = False
+        self._prepared = self._has_scales = False
         self._loading, self._reusing = ExitStack(), ExitStack()
 
     def pre_wrap(self, model: list[Any]) -> list[Any]:
         path = self.checkpoint()
         stored = None if path is None else read_recipe(path)
-        self.recipe, self.resumed = self.recipe or stored, stored is not None
+        self.recipe, self._prepared, self._has_scales = self.recipe or stored, True, stored is not None
         if self.recipe is not None:
             attach_with_checkpointing(model, self.recipe)
             if path is not None:
@@ -72,9 +72,17 @@ class QuantizationHook:
 
     def on_data_init_start(self, context: Any) -> None:
         """The checkpoint has been loaded, and nothing has been trained or evaluated yet."""
+        if not self._prepared:
+            raise QuantizationError(
+                "the model was built without the pre-wrap hook, so it would train unquantized; "
+                "build it from the model config, or call pre_wrap on its chunks."
+            )
         self._loading.close()
-        if self.recipe is not None and not self.resumed:
+        if self.recipe is not None and not self._has_scales:
             METHODS[self.method](context.model, self.forward_loop)
+            self._has_scales = True
+
+    on_train_start = on_data_init_start
 
     def on_train_step_start(self, context: Any) -> None:
         self._reusing.close()

@@ -39,12 +39,15 @@ class Runtime:
         return f"Megatron-Core {version('megatron-core')} with {layers}, and {place}"
 
 
+def has_gpu() -> bool:
+    return torch.cuda.is_available() and not cpu_mode.enable.cache_info().currsize
+
+
 def import_megatron() -> Runtime:
     """Import Megatron-Core, in CPU mode if there is no GPU."""
     if find_spec("megatron") is None:
         raise QuantizationError("Megatron-Core is not installed; install te_quant with its 'megatron' extra.")
-    gpu = torch.cuda.is_available() and torch.version.cuda is not None and not cpu_mode.enable.cache_info().currsize
-    if gpu:
+    if gpu := has_gpu():
         transformer_engine = find_spec("transformer_engine") is not None
     else:
         cpu_mode.enable()

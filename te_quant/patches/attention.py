@@ -13,7 +13,11 @@ class Attention(Layer):
 
     @staticmethod
     def is_at(place: Place) -> bool:
-        return place.leaf == "core_attention" and place.parent is not None and is_a(place.parent.module, "megatron.Attention")
+        return (
+            place.leaf == "core_attention"
+            and place.parent is not None
+            and is_a(place.parent.module, "megatron.Attention")
+        )
 
     def source(self) -> nn.Module:
         return self.place.inside("megatron.Attention")

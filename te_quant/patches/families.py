@@ -66,7 +66,11 @@ def bypass(place: Place) -> str | None:
         return "the fused MLA up-projection reads its weight directly; turn use_fused_mla_q_uproj off"
     if family_of(place.module) is None:
         fused_experts = place.has_role("experts")
-        return f"{type(place.module).__name__} holds its experts as bare parameters; use linear layers" if fused_experts else None
+        return (
+            f"{type(place.module).__name__} holds its experts as bare parameters; use linear layers"
+            if fused_experts
+            else None
+        )
     for weight in place.module.parameters(recurse=False):
         if type(weight) not in (nn.Parameter, Tensor) and not getattr(place.module, "primary_weights_in_fp8", False):
             return f"its parameters are of type {type(weight).__name__}, and only plain ones are supported"

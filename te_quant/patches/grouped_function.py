@@ -73,7 +73,7 @@ def _weight_gradients(call: _Call, weights: Sequence[Any], x: Tensor, dy: Tensor
         return _gradients(call, x, dy, len(weights)).unbind()
     trained = [weight for weight in weights if weight.requires_grad]
     discarded = None if len(trained) == len(weights) else torch.empty_like(trained[0].main_grad)
-    main_grads = [weight.main_grad if weight.requires_grad else discarded for weight in weights]
+    main_grads: list[Any] = [weight.main_grad if weight.requires_grad else discarded for weight in weights]
     overwrite = call.overwrite or getattr(trained[0], "overwrite_main_grad", False)
     wgrad(x, dy, call.splits, main_grads, accumulate=not overwrite)
     if not hasattr(trained[0], "grad_added_to_main_grad"):

@@ -11,7 +11,9 @@ from te_quant.structure import is_from
 
 
 class LocalLinear(ParallelLayer):
-    classes = tuple(f"{package}.{split}ParallelLinear" for package in ("megatron", "apex") for split in ("Column", "Row"))
+    classes = tuple(
+        f"{package}.{split}ParallelLinear" for package in ("megatron", "apex") for split in ("Column", "Row")
+    )
 
     def shape(self) -> tuple[int, int]:
         if self.module.weight is None:  # a tied output layer is handed its weight at each call

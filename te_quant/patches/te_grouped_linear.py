@@ -102,7 +102,12 @@ def _takes_one_launch(module: Any, x: Tensor, splits: Splits | Sequence[int]) ->
     weight = module._parameters["weight0"]
     if type(weight) is not torch.nn.Parameter or hasattr(weight, "__fsdp_param__") or hasattr(weight, "zero_out_wgrad"):
         return False
-    if (weight.dtype, weight.device, weight.shape[1], module.num_gemms) != (x.dtype, x.device, x.shape[-1], len(splits)):
+    if (weight.dtype, weight.device, weight.shape[1], module.num_gemms) != (
+        x.dtype,
+        x.device,
+        x.shape[-1],
+        len(splits),
+    ):
         return False
     if isinstance(splits, Tensor):
         if not splits.is_cpu:

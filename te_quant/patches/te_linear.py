@@ -1,7 +1,7 @@
 """Transformer Engine's `Linear`."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -23,7 +23,7 @@ def linear(quantizers: Quantizers) -> AbstractContextManager[Quantizers]:
 
 
 class TELinear(ParallelLayer):
-    classes: Any = ("transformer_engine.Linear",)
+    classes: ClassVar[tuple[str, ...]] = ("transformer_engine.Linear",)
     function = "_Linear"
 
     def parts(self) -> list[torch.Tensor]:

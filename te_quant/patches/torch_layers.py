@@ -1,6 +1,6 @@
 """Layers that read `self.weight` in plain PyTorch: `nn.Linear`, embeddings and Megatron's routers."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -26,8 +26,8 @@ class TorchLinear(Layer):
 class Embedding(ParallelLayer):
     """Its input is token ids, so only its weight is quantized."""
 
-    classes: Any = ("torch.Embedding", "megatron.VocabParallelEmbedding")
-    observed: Any = ()
+    classes: ClassVar[tuple[str, ...]] = ("torch.Embedding", "megatron.VocabParallelEmbedding")
+    observed: ClassVar[tuple[str, ...]] = ()
 
     def find_split(self) -> str | None:
         return "column" if is_a(self.module, "megatron.VocabParallelEmbedding") else None

@@ -83,7 +83,9 @@ def gradients(model, seed):
     with tq.reuse_weights(model):
         mean = global_mean(run_batch(model, batch(seed), 1, backward=True))
     for chunk in model:
-        for buffer in chunk.buffers + chunk.expert_parallel_buffers if chunk.ddp_config.use_distributed_optimizer else []:
+        for buffer in (
+            chunk.buffers + chunk.expert_parallel_buffers if chunk.ddp_config.use_distributed_optimizer else []
+        ):
             for bucket in buffer.buckets:
                 group = buffer.data_parallel_group
                 own = bucket.grad_data.chunk(group.size())[group.rank()].clone()

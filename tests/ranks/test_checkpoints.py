@@ -56,7 +56,13 @@ def saved(model, path):
 
 
 def move(kind, recipe, ranks, *layouts):
-    name = "-".join([kind, str(recipe.weights.element), *("".join(f"{k}{v}" for k, v in vars(layout).items() if v and v > 1) or "dp" for layout in layouts)])
+    name = "-".join(
+        [
+            kind,
+            str(recipe.weights.element),
+            *("".join(f"{k}{v}" for k, v in vars(layout).items() if v and v > 1) or "dp" for layout in layouts),
+        ]
+    )
     return pytest.param(kind, recipe, layouts, marks=pytest.mark.ranks(ranks), id=name)
 
 
@@ -95,7 +101,9 @@ def test_a_checkpoint_moves_from_layout_to_layout(kind, recipe, layouts, chosen,
 def test_grouped_and_sequential_experts_read_each_others_checkpoints(folder):
     model = tq.quantize(build("sequential", Layout(ep=2)), "nvfp4", forward_loop)
     path, loss = saved(model, folder), models.loss(model)
-    model = tq.prepare(build("sequential", Layout(ep=2), seed=1, moe_grouped_gemm=models.RUNTIME.transformer_engine), "nvfp4")
+    model = tq.prepare(
+        build("sequential", Layout(ep=2), seed=1, moe_grouped_gemm=models.RUNTIME.transformer_engine), "nvfp4"
+    )
     load(path, model)
     assert models.loss(model) == pytest.approx(loss, rel=1e-3)
 
@@ -140,7 +148,9 @@ def test_an_unquantized_checkpoint_loads_into_a_prepared_model_and_no_old_scale_
 
 def test_a_quantized_checkpoint_loads_into_a_plain_model(folder):
     source = tq.quantize(build("moe", Layout(ep=2)), NVFP4, forward_loop)
-    assert all_equal(models.load_as_weights(build("moe", Layout(ep=2), seed=1), saved(source, folder)), models.parameters(source))
+    assert all_equal(
+        models.load_as_weights(build("moe", Layout(ep=2), seed=1), saved(source, folder)), models.parameters(source)
+    )
 
 
 def test_another_recipe_is_refused(folder):
@@ -175,7 +185,9 @@ def test_format_version_1_still_loads(folder):
     assert recipe == Recipe.preset("nvfp4", kv_cache="fp8", rules={"attention": "fp8"})
     model = tq.prepare(build("moe", Layout(ep=WORLD), **FIXTURE_SIZES), recipe)
     with loading_from(model, folder / "checkpoint"):
-        state = dist_checkpointing.load(training_state.model_state(model), str(folder / "checkpoint"), strict="log_unexpected")
+        state = dist_checkpointing.load(
+            training_state.model_state(model), str(folder / "checkpoint"), strict="log_unexpected"
+        )
     model[0].load_state_dict(state["model0"], strict=False)
     expected = torch.load(folder / "expected.pt")
     assert models.loss(model) == pytest.approx(expected["loss"], rel=2e-3)
@@ -185,4 +197,9 @@ def test_format_version_1_still_loads(folder):
     assert everywhere(all(layer.quantizers.pre_scale is not None for layer in layers(model) if layer.matrices()))
 
 
-FIXTURE_SIZES = {"num_layers": 1, "hidden_size": 32, "moe_ffn_hidden_size": 16, "moe_shared_expert_intermediate_size": 16}
+FIXTURE_SIZES = {
+    "num_layers": 1,
+    "hidden_size": 32,
+    "moe_ffn_hidden_size": 16,
+    "moe_shared_expert_intermediate_size": 16,
+}

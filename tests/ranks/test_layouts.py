@@ -40,7 +40,9 @@ RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "r
 
 
 def case(subject, ranks=2, ddp=None, config=None, **sizes):
-    name = "-".join([str(subject), *(f"{k}{v}" for k, v in sizes.items()), *list(ddp or ())[:1], *list(config or ())[:1]])
+    name = "-".join(
+        [str(subject), *(f"{k}{v}" for k, v in sizes.items()), *list(ddp or ())[:1], *list(config or ())[:1]]
+    )
     return pytest.param(subject, Layout(**sizes), ddp or {}, config or {}, marks=pytest.mark.ranks(ranks), id=name)
 
 

@@ -30,7 +30,9 @@ class _Layer(nn.Module):
 
     def gemm(self, x, reduce_gradient):
         options = {"gradient_accumulation_fusion": False, "sequence_parallel_enabled": False}
-        return self._forward_impl(input=x, weight=self.weight, bias=None, async_grad_allreduce=reduce_gradient, **options)
+        return self._forward_impl(
+            input=x, weight=self.weight, bias=None, async_grad_allreduce=reduce_gradient, **options
+        )
 
 
 class ColumnParallelLinear(_Layer):

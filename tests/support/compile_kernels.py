@@ -31,7 +31,9 @@ def compile_only(launcher, grid, *arguments):
     kernel = launcher.kernel.warmup(*arguments, *launcher.constants, grid=grid, **launcher.options)
     assert kernel.asm["cubin"]
     assert ".ftz" not in kernel.asm["ptx"], "subnormals would be flushed"
-    assert compiled.setdefault(launcher, kernel) is kernel, "a launcher would reuse a kernel compiled for other arguments"
+    assert compiled.setdefault(launcher, kernel) is kernel, (
+        "a launcher would reuse a kernel compiled for other arguments"
+    )
 
 
 def install():

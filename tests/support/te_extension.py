@@ -88,7 +88,11 @@ def norm_backward(dy, x, mean, rsigma, weight, margin, zero_centered):
     normalized = (rows if mean is None else rows - mean.view(-1, 1)) * rsigma
     g = dy * (weight.float() + zero_centered)
     dx = g - normalized * (g * normalized).mean(-1, True) - (0 if mean is None else g.mean(-1, True))
-    return (dx * rsigma).to(x.dtype).view(x.shape), (dy * normalized).sum(0).to(weight.dtype), dy.sum(0).to(weight.dtype)
+    return (
+        (dx * rsigma).to(x.dtype).view(x.shape),
+        (dy * normalized).sum(0).to(weight.dtype),
+        dy.sum(0).to(weight.dtype),
+    )
 
 
 def l2_norm(chunk, flag, lists, per_tensor=False):

@@ -18,7 +18,10 @@ def rounded(x, format, dtype, extent=None):
     if format is None:
         return x
     exact = x.detach().to(dtype)
-    return x + (reference.fake_quantize(exact, format, reference.measure(exact) if extent is None else extent) - x).detach()
+    return (
+        x
+        + (reference.fake_quantize(exact, format, reference.measure(exact) if extent is None else extent) - x).detach()
+    )
 
 
 class Case:
@@ -68,7 +71,9 @@ class Case:
 
     def expected(self, quantized=True):
         """The output, and the gradients by name."""
-        tensors = {name: p.detach().cpu().double().requires_grad_() for name, p in (self.parameters | {"x": self.x}).items()}
+        tensors = {
+            name: p.detach().cpu().double().requires_grad_() for name, p in (self.parameters | {"x": self.x}).items()
+        }
         formats = self.recipe if quantized else tq.Rule("none")
         x = tensors["x"]
         if self.kind == "norm":
@@ -86,13 +91,21 @@ class Case:
             bias = tensors.get(f"bias{suffix}") if self.module.apply_bias else None
             return functional.linear(x, rounded(tensors[f"weight{suffix}"], formats.weights, self.dtype), bias)
 
-        y = torch.cat([linear(part, i) for i, part in enumerate(x.split(self.splits))]) if self.splits else linear(x, "")
+        y = (
+            torch.cat([linear(part, i) for i, part in enumerate(x.split(self.splits))])
+            if self.splits
+            else linear(x, "")
+        )
         y.backward(self.dy.cpu().double())
         return y, {name: tensor.grad for name, tensor in tensors.items()}
 
     def gradients(self):
         tensors = self.parameters | {"x": self.x}
-        return {name: t.main_grad - 1 if hasattr(t, "main_grad") else t.grad for name, t in tensors.items() if t.requires_grad}
+        return {
+            name: t.main_grad - 1 if hasattr(t, "main_grad") else t.grad
+            for name, t in tensors.items()
+            if t.requires_grad
+        }
 
     def check(self, y, passes=1, quantized=True):
         """`y` is the output, and backward has run `passes` times."""

@@ -28,7 +28,10 @@ RECOMPUTE = {
 @pytest.fixture
 def kernels_for_16_bits(request):
     """On a CPU, float32 cases take the plain definition and 16-bit ones the interpreted kernels."""
-    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("dtype", torch.float32).itemsize == 2:
+    if (
+        getattr(request.node, "callspec", None)
+        and request.node.callspec.params.get("dtype", torch.float32).itemsize == 2
+    ):
         request.getfixturevalue("triton_kernels")
 
 
