@@ -36,6 +36,6 @@ test-gpu:
 	touch $@
 
 .venv/releases/%: | .venv/demo-ready
-	$(PIP) --no-deps --only-binary :all: --python-version 3.12 --target $@.partial --upgrade \
+	$(PIP) --no-deps --only-binary :all: --python-version 3.12 --ignore-requires-python --target $@.partial --upgrade \
 		$(subst -core-,-core==,$(subst -engine-,-engine==,$*))
 	mv $@.partial $@

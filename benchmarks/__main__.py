@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -14,12 +15,13 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("benchmarks", nargs="+", choices=["kernels", "steps", "calibration", "memory"])
     parser.add_argument("--models", nargs="+", default=["dense-8b", "dense-1b", "moe-128"], help="See workloads.py.")
-    parser.add_argument("--presets", nargs="+", default=list(PRESETS))
+    parser.add_argument("--presets", nargs="+", default=[*PRESETS, "fp8-gradients"])
     parser.add_argument("--peer-presets", nargs="*", default=["fp8", "nvfp4", "w4a16", "mxfp4"], help="For ModelOpt.")
     parser.add_argument("--rounds", type=int, default=5, help="Timed steps of each arm, after two that are not.")
     parser.add_argument("--json", type=Path, help="Also write the figures here.")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     results = {}
     with megatron_runtime() as runtime:
         if not (runtime.gpu and runtime.transformer_engine):

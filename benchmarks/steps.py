@@ -28,7 +28,8 @@ def run_model(runtime, name, args):
         times = take_turns({"BF16": plain.step, "te_quant": lambda: ours.step(unquantized)}, args.rounds)
         yield {"model": name, "preset": "none", **times, "ratio": times["te_quant"] / times["BF16"]}
     for preset in args.presets:
-        tq.quantize(ours.model, preset, ours.forward_loop)
+        recipe = tq.Recipe.preset("fp8", fp8_gradients=True) if preset == "fp8-gradients" else preset
+        tq.quantize(ours.model, recipe, ours.forward_loop)
         arms = {"BF16": plain.step, "te_quant": lambda: ours.step(tq.reuse_weights(ours.model))}
         if preset in args.peer_presets:
             arms |= {"te_quant without reuse": ours.step, **peer_arms(runtime, name, preset)}

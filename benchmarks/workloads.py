@@ -20,25 +20,49 @@ MODELS = {
     "moe-128": MOE,
 }
 
+# Shapes that nothing was tuned for.
+SMALL = MODELS["dense-1b"] | {"num_layers": 4}
+ONE_LAYER = MOE | {"num_layers": 1}
+MODELS |= {
+    "moe-8": ONE_LAYER | {"num_moe_experts": 8, "moe_ffn_hidden_size": 8192, "moe_router_topk": 2},
+    "moe-16": ONE_LAYER | {"num_moe_experts": 16, "moe_ffn_hidden_size": 2048, "moe_router_topk": 2},
+    "moe-64": ONE_LAYER | {"num_moe_experts": 64, "moe_ffn_hidden_size": 1408, "moe_router_topk": 6},
+    "moe-skewed": ONE_LAYER | {"skewed": True},
+    "moe-fp16": ONE_LAYER | {"num_moe_experts": 64, "params_dtype": torch.float16},
+    "tokens-512": SMALL | {"tokens": 512},
+    "tokens-16384": SMALL | {"tokens": 16384, "num_layers": 2},
+    "hidden-576": SMALL | {"hidden_size": 576, "ffn_hidden_size": 1536, "num_attention_heads": 9, "num_query_groups": 3},
+    "hidden-5120": DENSE | {"num_layers": 2, "hidden_size": 5120, "ffn_hidden_size": 13824, "num_attention_heads": 40},
+    "dense-fp16": SMALL | {"params_dtype": torch.float16},
+}
+
 
 class Workload:
     """A model with its optimizer, and one step's tokens."""
 
     def __init__(self, runtime, name, before_wrapping=lambda workload: None):
         settings = dict(MODELS[name])
-        length = settings.pop("tokens", 4096)
+        length, skewed = settings.pop("tokens", 4096), settings.pop("skewed", False)
         config = llama_config(runtime, **settings, **Layout().activate(seed=0))
         self.tokens = torch.randint(VOCABULARY, (MICROBATCHES, length + 1), device="cuda")
         self.model = self.chunks = build_gpt(runtime, config, VOCABULARY, length)
+        for layer in self.chunks[0].decoder.layers if skewed else ():
+            skew(layer.mlp.router)
         before_wrapping(self)
         self.model = wrap(self.chunks)
-        self.optimizer = build_optimizer(self.model, lr=1e-6)
+        self.optimizer = build_optimizer(self.model, lr=1e-6, loss_scale=1024.0 if config.fp16 else None)
 
     def forward_loop(self, model=None):
         run_batch(self.model, self.tokens, 1)
 
     def step(self, around_microbatches=None):
         train_step(self.model, self.optimizer, self.tokens, 1, around_microbatches or nullcontext())
+
+
+def skew(router):
+    """The first few experts get nearly every token, and most get none."""
+    gating, preference = router.gating, -torch.arange(len(router.weight), device="cuda") / 4
+    router.gating = lambda x: (logits := gating(x)) + preference.to(logits.dtype)
 
 
 def milliseconds(function):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from te_quant.errors import QuantizationError
 from te_quant.formats import Format, reference
-from te_quant.formats.reference import Matrices
+from te_quant.formats.reference import Codes, Matrices
 
 TRITON_DEVICES = {"cuda"}
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -36,20 +36,25 @@ def measure(x: Matrices, per_row: bool = False, into: Tensor | None = None) -> T
 
 
 def round_trip(
-    x: Matrices, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None, in_place: bool = False
+    x: Matrices,
+    format: Format,
+    whole: Tensor | None = None,
+    blocks: Tensor | None = None,
+    in_place: bool = False,
+    codes: Codes | None = None,
 ) -> Tensor:
     """`reference.fake_quantize`, without gradient. Extents that are not given are taken from `x`."""
     one = x if isinstance(x, Tensor) else x[0]
     if one.dtype not in DTYPES:
         raise QuantizationError(f"cannot quantize a tensor of {one.dtype}; cast it to a 16- or 32-bit float.")
-    if (format.group_size or format.block_shape) and (misfit := format.misfit(one.shape[-1], "columns")):
-        raise QuantizationError(f"{misfit}.")
+    if one.shape[-1] % format.width_multiple:
+        raise QuantizationError(f"{format.misfit(one.shape[-1], 'columns')}.")
     if one.numel() == 0:
         return x.detach() if isinstance(x, Tensor) else torch.stack(tuple(x)).detach()
     backend = _kernels() if uses_triton(one) else reference
     if whole is None and format.has_tensor_scale:
         whole = backend.measure(x)
-    return backend.fake_quantize(x, format, whole, blocks, in_place)
+    return backend.fake_quantize(x, format, whole, blocks, in_place, codes)
 
 
 class _StraightThrough(torch.autograd.Function):

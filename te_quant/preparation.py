@@ -104,7 +104,7 @@ def _plan(places: list[Place], selection: Selection) -> tuple[list[Layer], dict[
         if family is not None and not problem:
             if family in (Embedding, Router):
                 formats = replace(formats, outputs=None, inputs=formats.inputs if family is Router else None)
-            layer = family(place, Quantizers(formats.weights, formats.inputs, formats.outputs))
+            layer = family(place, Quantizers(**vars(formats), fp8_gradients=selection.recipe.fp8_gradients))
             problem = layer.refusal() or _misfit(layer)
             chosen.append(layer)
         if problem:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from te_quant.collectives import Groups, reduce_max
 from te_quant.errors import QuantizationError
 from te_quant.formats import Format
-from te_quant.formats.reference import Matrices
+from te_quant.formats.reference import Codes, Matrices
 from te_quant.numerics import measure, round_trip
 from te_quant.recipe import Formats
+
+T = TypeVar("T")
 
 UNCALIBRATED = -1.0
 CHOSEN = ("weight_extent", "weight_block_extent", "pre_scale")
@@ -50,24 +52,41 @@ class Observer(Protocol):
     def count(self, tokens: Tensor | list[int]) -> None: ...
 
 
-@dataclass
+@dataclass(slots=True)
 class QuantizedWeight:
-    """A weight and its extents. Unless its value is kept, each GEMM quantizes it anew and no copy outlives that."""
+    """A weight and its extents. Unless it keeps what it makes, each GEMM quantizes anew and no copy outlives that."""
 
     weights: Matrices
     format: Format
     whole: Tensor | None
     blocks: Tensor | None
     pre_scale: Tensor | None
-    kept: Tensor | None = None
+    kept: dict[str, Any] | None = None
+
+    def derived(self, name: str, make: Callable[[], T]) -> T:
+        if self.kept is None:
+            return make()
+        return self.kept[name] if name in self.kept else self.kept.setdefault(name, make())
 
     def value(self) -> Tensor:
-        if self.kept is not None:
-            return self.kept
+        return self.derived("value", self._quantize)
+
+    def codes(self) -> Codes:
+        """Of a single E4M3 matrix."""
+        return self.derived("codes", self._encode)
+
+    def _quantize(self) -> Tensor:
         if self.pre_scale is None:
             return round_trip(self.weights, self.format, self.whole, self.blocks)
         scaled = round_trip(smoothed(self.weights, self.pre_scale), self.format, self.whole, self.blocks)
         return scaled.mul_(self.pre_scale).to(self.weights[0].dtype)
+
+    def _encode(self) -> Codes:
+        assert isinstance(self.weights, Tensor)
+        codes = Codes.room_for(self.weights, self.format)
+        value = round_trip(self.weights, self.format, self.whole, self.blocks, False, codes)
+        self.derived("value", lambda: value)
+        return codes
 
 
 def smoothed(weights: Matrices, pre_scale: Tensor | None) -> Matrices:
@@ -93,8 +112,10 @@ class Quantizers(nn.Module):
         inputs: Format | str | None = None,
         outputs: Format | str | None = None,
         kv_cache: Format | None = None,
+        fp8_gradients: bool = False,
     ) -> None:
         super().__init__()
+        self.fp8_gradients = fp8_gradients
         named = Formats.from_dict({"weights": weights, "inputs": inputs, "outputs": outputs})
         kinds = {"weight": named.weights, "input": named.inputs, "output": named.outputs}
         kinds |= {"key": kv_cache, "value": kv_cache}
@@ -111,7 +132,7 @@ class Quantizers(nn.Module):
     def extra_repr(self) -> str:
         return "; ".join(f"{kind}: {format}" for kind, format in self.formats.items())
 
-    def activation(self, kind: str, x: Tensor, in_place: bool = False) -> Tensor:
+    def activation(self, kind: str, x: Tensor, in_place: bool = False, codes: Codes | None = None) -> Tensor:
         """The quantized "input", "output", "key" or "value", or `x` itself where that changes nothing."""
         if (observer := self.switches.observer) is not None:
             observer.see(kind, x)
@@ -120,15 +141,15 @@ class Quantizers(nn.Module):
             return x
         pre_scale = self._buffers["pre_scale"]
         if pre_scale is None or kind != "input":
-            return self._round(kind, x, in_place)
+            return self._round(kind, x, in_place, codes)
         result = self._round(kind, x.detach() * pre_scale, True).div_(pre_scale)
         return x.copy_(result) if in_place else result.to(x.dtype)
 
-    def _round(self, kind: str, x: Tensor, in_place: bool) -> Tensor:
+    def _round(self, kind: str, x: Tensor, in_place: bool, codes: Codes | None = None) -> Tensor:
         format = self.formats[kind]
         if format.calibrated:
-            return round_trip(x, format, self._calibrated_extent(kind, x.device), None, in_place)
-        return round_trip(x, format, *self._shared_extents(kind, x), in_place)
+            return round_trip(x, format, self._calibrated_extent(kind, x.device), None, in_place, codes)
+        return round_trip(x, format, *self._shared_extents(kind, x), in_place, codes)
 
     def _calibrated_extent(self, kind: str, device: torch.device) -> Tensor:
         extent = self._checked.get(kind)
@@ -172,7 +193,7 @@ class Quantizers(nn.Module):
         if switches.reused is None or switches.reused_identity != identity:
             switches.forget_weight()
             switches.reused, switches.reused_identity = self._quantize_weight(weights), identity
-            switches.reused.kept = switches.reused.value()
+            switches.reused.kept = {}
         return switches.reused
 
     def _quantize_weight(self, weights: Matrices) -> QuantizedWeight:
@@ -232,6 +253,8 @@ class Switches:
 
     enabled: bool = True
     reusing: bool = False
+    gradient_hooks: bool = True
+    """Whether anything waits for a weight's gradient to pass through autograd, once it is in `main_grad`."""
     observer: Observer | None = None
     reused: QuantizedWeight | None = None
     reused_identity: tuple[int, int | None] | None = None

@@ -74,6 +74,7 @@ class Recipe(Formats):
 
     Attributes:
         kv_cache: the format of attention's keys and values.
+        fp8_gradients: dense TE layers with the formats of "fp8" run their backward GEMMs in FP8 too.
         only: if not empty, quantize just the layers that match.
         skip: leave the layers that match alone, whatever else matches them.
         include: also quantize these embeddings, routers and output layers.
@@ -81,6 +82,7 @@ class Recipe(Formats):
     """
 
     kv_cache: Format | None = None
+    fp8_gradients: bool = False
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
@@ -98,6 +100,10 @@ class Recipe(Formats):
         object.__setattr__(self, "rules", rules)
         if self.kv_cache and not (self.kv_cache.calibrated and self.kv_cache.granularity == "tensor"):
             raise QuantizationError(f'the KV cache cannot be {self.kv_cache}: use "fp8", calibrated per tensor.')
+        if not isinstance(self.fp8_gradients, bool):
+            raise QuantizationError(f"fp8_gradients must be true or false, not {self.fp8_gradients!r}.")
+        if self.fp8_gradients and PRESETS["fp8"] not in [(part.weights, part.inputs) for part in (self, *rules)]:
+            raise QuantizationError('fp8_gradients needs layers with the formats of the "fp8" preset.')
         if not self:
             raise QuantizationError("the recipe quantizes nothing: give weights, inputs, outputs or kv_cache a format.")
 
@@ -112,6 +118,7 @@ class Recipe(Formats):
         symmetric: bool | None = None,
         grid: str | None = None,
         kv_cache: Format | str | None = None,
+        fp8_gradients: bool = False,
         only: Iterable[str] = (),
         skip: Iterable[str] = (),
         include: Iterable[str] = (),
@@ -141,8 +148,13 @@ class Recipe(Formats):
         others = {pattern: Recipe.of(other) for pattern, other in (rules or {}).items()}
         return Recipe.from_dict(
             {
-                "weights": weights, "inputs": inputs, "kv_cache": kv_cache,
-                "only": only, "skip": skip, "include": include,
+                "weights": weights,
+                "inputs": inputs,
+                "kv_cache": kv_cache,
+                "fp8_gradients": fp8_gradients,
+                "only": only,
+                "skip": skip,
+                "include": include,
                 "rules": [Rule(p, weights=r.weights, inputs=r.inputs, outputs=r.outputs) for p, r in others.items()],
             }
         )

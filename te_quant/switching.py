@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from te_quant.preparation import prepared_layers
-from te_quant.structure import Model
+from te_quant.structure import Model, chunks, is_a
 
 
 @contextmanager
@@ -14,13 +15,18 @@ def reuse_weights(model: Model) -> Iterator[None]:
     Put it around one step's microbatches, and leave it before the optimizer steps.
     """
     outermost = [layer.switches for layer in prepared_layers(model) if not layer.switches.reusing]
+    # Unless it overlaps its reduction, Megatron's DDP does nothing with a gradient that is in `main_grad`.
+    wrappers: list[Any] = chunks(model)
+    hooks = not all(
+        is_a(w, "megatron.DistributedDataParallel") and not w.ddp_config.overlap_grad_reduce for w in wrappers
+    )
     for switches in outermost:
-        switches.reusing = True
+        switches.reusing, switches.gradient_hooks = True, hooks
     try:
         yield
     finally:
         for switches in outermost:
-            switches.reusing = False
+            switches.reusing, switches.gradient_hooks = False, True
             switches.forget_weight()
 
 

@@ -35,3 +35,24 @@ def triton_kernels(monkeypatch):
 
         interpreter.behave_as_a_gpu(monkeypatch)
         monkeypatch.setattr(numerics, "TRITON_DEVICES", {"cpu"})
+
+
+@pytest.fixture
+def fp8_gemms(monkeypatch):
+    """Even small layers multiply codes. Without a GPU, plain PyTorch stands in for CUDA's FP8 GEMM."""
+    import torch
+
+    from te_quant.patches import fp8_gemm
+
+    def scaled_mm(a, b, a_scales, b_scales, out_dtype):
+        def scaled(codes, scales):
+            for axis, count in enumerate(scales.shape):
+                scales = scales.repeat_interleave(codes.shape[axis] // count, axis)
+            return codes.float() * scales
+
+        return (scaled(a, a_scales) @ scaled(b, b_scales)).to(out_dtype)
+
+    monkeypatch.setattr(fp8_gemm, "SMALLEST_PRODUCT", 1)
+    if not GPU:
+        monkeypatch.setattr(fp8_gemm, "is_hopper", lambda device: True)
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 import te_quant as tq
@@ -177,6 +178,20 @@ def test_reuse_weights_quantizes_each_weight_once(monkeypatch):
         assert not torch.equal(layer(x), first)
     layer(x), layer(x)
     assert len(calls) == 4
+
+
+def test_microbatches_in_flight_hold_no_copy_of_the_weight(monkeypatch):
+    layer, copies = tq.quantize(nn.Linear(32, 8).to(DEVICE), "nvfp4a16"), []
+    round_trip = quantizer.round_trip
+
+    def recording(*args):
+        copies.append(StorageWeakRef((result := round_trip(*args)).untyped_storage()))
+        return result
+
+    monkeypatch.setattr(quantizer, "round_trip", recording)
+    outputs = [layer(torch.ones(1, 32, device=DEVICE, requires_grad=True)) for _ in range(3)]
+    assert [copy.expired() for copy in copies] == [True] * 3
+    sum(outputs).sum().backward()
 
 
 def test_scales_travel_in_the_state_dict_and_stay_float32(model):

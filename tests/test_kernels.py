@@ -10,7 +10,7 @@ import te_quant as tq
 from te_quant import Format, numerics
 from te_quant.formats import reference
 from tests.support.machine import DEVICE, GPU
-from tests.support.samples import FORMATS, awkward, relative_error, same_bits
+from tests.support.samples import FORMATS, FP8_OPERANDS, awkward, relative_error, same_bits
 
 pytestmark = [pytest.mark.usefixtures("triton_kernels"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -73,6 +73,17 @@ def test_held_block_extents(format):
 def test_odd_shapes(shape, format):
     x = torch.randn(shape).bfloat16()
     assert same_bits(tq.fake_quantize(x.to(DEVICE), format), plain(x, format))
+
+
+@pytest.mark.parametrize("format", FP8_OPERANDS, ids=str)
+def test_codes_and_scales_for_an_fp8_gemm(format):
+    x = awkward(200, 384, torch.bfloat16)
+    x[9, 7] = float("inf") if format.granularity != "tensor" else 0
+    got, expected = reference.Codes.room_for(x.to(DEVICE), format), reference.Codes.room_for(x, format)
+    values = numerics.round_trip(x.to(DEVICE), format, codes=got)
+    assert same_bits(values, reference.fake_quantize(x, format, reference.measure(x), codes=expected))
+    torch.testing.assert_close(got.codes.float().cpu(), expected.codes.float(), rtol=0, atol=0, equal_nan=True)
+    assert same_bits(got.scales, expected.scales)
 
 
 def test_strided_unaligned_and_in_place():
@@ -140,6 +151,24 @@ def test_grouped_gemms(splits, inputs, outputs, dtype):
         wgrad(x, dy, counts, grads, accumulate=False)
         wgrad(x, dy, counts, grads, accumulate=True)
         assert relative_error(torch.stack(grads), 2 * expected) < 1e-5
+    grads = torch.ones_like(expected, dtype=dtype)
+    wgrad(x, dy, counts, grads, accumulate=True)
+    assert relative_error(grads, expected + 1) <= tolerance
+
+
+@needs_gpu
+def test_grouped_gemms_on_more_than_2_to_the_31_elements():
+    from te_quant.kernels.grouped_gemm import matmul, wgrad
+
+    x = torch.randn(2**19 + 8, 4096, device="cuda", dtype=torch.bfloat16)
+    weights, counts = torch.randn(2, 16, 4096, device="cuda", dtype=torch.bfloat16), torch.tensor([2**19, 8]).cuda()
+    y, grads = matmul(x, weights, counts, transpose=True), torch.empty(2, 16, 4096, device="cuda")
+    wgrad(x, y, counts, grads, accumulate=False)
+    assert relative_error(y[-8:], x[-8:].double() @ weights[1].double().T) < 4e-3
+    assert (
+        relative_error(matmul(y, weights, counts, transpose=False)[-8:], y[-8:].double() @ weights[1].double()) < 4e-3
+    )
+    assert relative_error(grads[1], y[-8:].double().T @ x[-8:].double()) < 1e-5
 
 
 @pytest.mark.skipif(GPU, reason="the other tests compile them")

@@ -69,6 +69,7 @@ def test_a_short_recipe_file_as_editors_save_it(tmp_path, encoding):
         (lambda: Recipe.preset("w4a16", skip=[3]), "skip takes patterns"),
         (lambda: Recipe.preset("w4a16", groupsize=32), "unknown option 'groupsize' .did you mean 'group_size'"),
         (lambda: Recipe.preset("fp8", kv_cache="nvfp4"), "KV cache cannot be"),
+        (lambda: Recipe.preset("nvfp4", fp8_gradients=True), "fp8_gradients needs layers with the formats"),
         (lambda: Recipe(), "quantizes nothing"),
         (lambda: Recipe(weights=Format("e4m3", calibrated=True)), "follow the weights"),
         (lambda: Recipe(inputs=Format("e4m3", "row")), "per tensor, token or group"),

@@ -126,10 +126,15 @@ class Format(Jsonable):
             return rows, columns
         return self.block_shape or (1, self.group_size or columns)
 
+    @cached_property
+    def width_multiple(self) -> int:
+        """What a row's length must be a multiple of."""
+        return self.block(1, 1)[1]
+
     def misfit(self, width: int, what: str) -> str | None:
         """Why rows of `width` values do not fit this format, with sizes that would."""
-        size = self.block(1, width)[1]
-        if width == 0 or width % size == 0:
+        size = self.width_multiple
+        if width % size == 0:
             return None
         fitting = [str(smaller) for smaller in (128, 64, 32, 16, 8) if smaller < size and width % smaller == 0]
         standard = self.scale_type in ("e4m3", "e8m0")  # NVFP4 and MX fix their block sizes

@@ -32,6 +32,25 @@ class Scales(NamedTuple):
         return self.scale if self.global_scale is None else self.scale * self.global_scale
 
 
+class Codes(NamedTuple):
+    """One tensor's E4M3 codes and float32 scales, laid out as `torch._scaled_mm` wants them."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @staticmethod
+    def room_for(x: Tensor, format: Format) -> "Codes":
+        shape: tuple[int, ...] = ()
+        if format.granularity != "tensor":
+            rows, columns = x.numel() // x.shape[-1], x.shape[-1]
+            height, width = format.block(rows, columns)
+            shape = -(-rows // height), columns // width
+        # A group's scale lies next to that of the same group in the next row.
+        strides = (1, shape[0]) if format.group_size else (shape[1], 1) if shape else ()
+        scales = torch.empty_strided(shape, strides, dtype=torch.float32, device=x.device)
+        return Codes(x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scales)
+
+
 def choose_scales(format: Format, blocks: Tensor, whole: Tensor | None = None) -> Scales:
     """The scales for blocks with these extents, rounded to the type that they are stored in.
 
@@ -101,16 +120,25 @@ def split_into_blocks(
 
 
 def fake_quantize(
-    x: Matrices, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None, in_place: bool = False
+    x: Matrices,
+    format: Format,
+    whole: Tensor | None = None,
+    blocks: Tensor | None = None,
+    in_place: bool = False,
+    codes: Codes | None = None,
 ) -> Tensor:
     """Round to the format and back. Several matrices come back as one stack.
 
-    NaN and infinity give NaN, as does everything whose scale they would set.
+    NaN and infinity give NaN, as does everything whose scale they would set. `codes` is filled in too.
     """
     one = x if isinstance(x, Tensor) else x[0]
     values, scales = split_into_blocks(x, format, whole, blocks)
     largest = largest_value(one.dtype)
-    result = decode(encode(values, scales, format), scales).add_(_nan_unless_finite(values)).clamp_(-largest, largest)
+    encoded = encode(values, scales, format).add_(_nan_unless_finite(values))
+    if codes is not None:
+        codes.codes.copy_(encoded.flatten()[: one.numel()].view(one.shape))
+        codes.scales.copy_(scales.step.view(codes.scales.shape))
+    result = decode(encoded, scales).add_(0.0).clamp_(-largest, largest)  # adding zero turns -0.0 into 0.0
     result = result.reshape(len(values), -1)[:, : one.numel()].to(one.dtype)
     if one is not x:
         return result.reshape(-1, *one.shape).contiguous()

@@ -124,14 +124,20 @@ def wgrad_kernel(
         inputs = x + begin.to(tl.int64) * X_WIDTH + (column + depth[:, None] * X_WIDTH)
         grad = matrix_start(first_grad, table, expert, X_WIDTH * Y_WIDTH) + row * X_WIDTH + column
         mask = (row < Y_WIDTH) & (column < X_WIDTH)
-        total = tl.load(grad, mask & (accumulate != 0), 0.0).to(tl.float32)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for done in range(0, end - begin, DEPTH):
             exists = depth < end - begin - done
             dy_tile = tl.load(outputs, (row < Y_WIDTH) & exists[None, :], 0.0)
             total = tl.dot(dy_tile, tl.load(inputs, (column < X_WIDTH) & exists[:, None], 0.0), total)
             outputs += DEPTH * Y_WIDTH
             inputs += DEPTH * X_WIDTH
-        tl.store(grad, total.to(grad.dtype.element_ty), mask)
+        if accumulate == 0:
+            tl.store(grad, total.to(grad.dtype.element_ty), mask)
+        elif grad.dtype.element_ty == tl.float32:
+            # The cache adds, so nothing waits for a load. Each element has one writer, so the order is fixed.
+            tl.atomic_add(grad, total, mask, sem="relaxed")
+        else:
+            tl.store(grad, (tl.load(grad, mask) + total).to(grad.dtype.element_ty), mask)
 
 
 @cache

@@ -29,8 +29,11 @@ class Launcher:
     def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:
         device = arguments[0].get_device()
         compiled = self._compiled.get(device)
-        if compiled is not None and device == torch.cuda.current_device():
-            compiled[grid](*arguments, *self.constants)
+        if compiled is not None and device == torch._C._cuda_getDevice():
+            stream, no_hooks = torch._C._cuda_getCurrentRawStream(device), (None, None, None)
+            compiled.run(
+                *grid, stream, compiled.function, compiled.packed_metadata, *no_hooks, *arguments, *self.constants
+            )
         else:
             with torch.cuda.device(device):
                 self._compiled[device] = self.kernel[grid](*arguments, *self.constants, **self.options)
@@ -68,5 +71,7 @@ def locate(x: Tensor | Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
 def matrix_start(first, table, index, size):
     """The address of matrix `index`: from the table if there is one, else `size` elements apart."""
     if table is None:
-        return first + index.to(tl.int64) * size
-    return tl.multiple_of(tl.load(table + index).to(first.dtype), 16)
+        start = first + index.to(tl.int64) * size
+    else:
+        start = tl.multiple_of(tl.load(table + index).to(first.dtype), 16)
+    return start

@@ -10,11 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from te_quant.formats import Format
-from te_quant.formats.reference import Matrices, largest_value
+from te_quant.formats.reference import Codes, Matrices, largest_value
 from te_quant.kernels.launch import Launcher, is_aligned, locate, matrix_start
 from te_quant.kernels.rounding import Numerics, choose_step, decode, encode, extent_bits
 
 QUANTIZE_TILE = 2048
+EXPERIMENT = {}
 MEASURE_TILE = 16384
 LONGEST_ROW = 32768  # of those that one program can hold in registers
 
@@ -39,7 +40,10 @@ class Tiling(NamedTuple):
         constants.update(WIDTH=self.width, ROWS=self.rows, COLUMNS=self.columns)
         constants.update(PADDED_ROWS=padded[0], PADDED_COLUMNS=padded[1])
         warps = min(max(padded[0] * padded[1] // 1024, 4), 16)
-        return Launcher(kernel, constants, num_warps=warps, enable_fp_fusion=False)
+        # A large tile would take all of a multiprocessor's registers, and then nothing hides its loads.
+        registers = 64 if padded[0] * padded[1] == 16384 else None
+        warps, registers = EXPERIMENT.get(padded[0] * padded[1], (warps, registers)) if "F" in constants else (warps, None)
+        return Launcher(kernel, constants, num_warps=warps, maxnreg=registers, enable_fp_fusion=False)
 
 
 @triton.jit
@@ -97,8 +101,11 @@ def fake_quantize_kernel(
     result,
     whole,
     blocks,
+    codes,
+    scales,
     rows: tl.int64,
     F: tl.constexpr,
+    GROUPS: tl.constexpr,
     SHARING: tl.constexpr,
     LARGEST: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -125,8 +132,19 @@ def fake_quantize_kernel(
         blocks += 2 * (matrix * tl.num_programs(0) + tl.program_id(0))
         below, above = tl.load(blocks), tl.load(blocks + 1)
     step = choose_step(below, above, whole, F)
-    y = decode(encode(x, step, below, F), step, x, LARGEST)
+    encoded = encode(x, step, below, F)
+    if SHARING == "matrix" or blocks is not None:
+        encoded += x - x  # NaN unless finite. A scale that was taken from x has seen to that already.
+    y = decode(encoded, step, LARGEST)
     tl.store(result + matrix * rows * WIDTH + start + offsets, y.to(result.dtype.element_ty), mask)
+    if codes is not None:
+        tl.store(codes + start + offsets, encoded.to(codes.dtype.element_ty), mask)
+        if SHARING == "row":
+            tl.store(scales + row % GROUPS * (rows // GROUPS) + row // GROUPS, step, exists)
+        elif SHARING == "tile":
+            tl.store(scales + tl.program_id(0), step)
+        else:
+            tl.store(scales, step, tl.program_id(0) == 0)
 
 
 @cache
@@ -137,9 +155,9 @@ def _measure_plan(dtype: torch.dtype, width: int, per_row: bool, listed: bool) -
 
 @cache
 def _quantize_plan(
-    format: Format, dtype: torch.dtype, columns: int, listed: bool, given: bool
+    format: Format, dtype: torch.dtype, columns: int, listed: bool, given: bool, with_codes: bool
 ) -> tuple[Tiling, Launcher]:
-    """`listed` and `given` say whether a table and block extents are passed, which Triton compiles in."""
+    """The flags say whether a table, block extents and room for codes are passed, which Triton compiles in."""
     if format.block_shape:
         sharing, tiling = "tile", Tiling(columns, *format.block_shape)
     elif format.granularity == "tensor":
@@ -148,7 +166,8 @@ def _quantize_plan(
         longest = QUANTIZE_TILE if given else LONGEST_ROW
         sharing, tiling = "row", Tiling.of_rows(format.group_size or columns, QUANTIZE_TILE, longest)
     constants = {"F": Numerics.of(format), "SHARING": sharing, "LARGEST": largest_value(dtype)}
-    return tiling, tiling.launcher(fake_quantize_kernel, **constants)
+    groups = columns // tiling.width if with_codes and sharing == "row" else 1
+    return tiling, tiling.launcher(fake_quantize_kernel, **constants, GROUPS=groups)
 
 
 def _any_width(columns: int) -> int:
@@ -169,7 +188,12 @@ def measure(x: Matrices, per_row: bool = False, into: Tensor | None = None) -> T
 
 
 def fake_quantize(
-    x: Matrices, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None, in_place: bool = False
+    x: Matrices,
+    format: Format,
+    whole: Tensor | None = None,
+    blocks: Tensor | None = None,
+    in_place: bool = False,
+    codes: Codes | None = None,
 ) -> Tensor:
     first, table = locate(x)
     if isinstance(x, Tensor):
@@ -181,7 +205,7 @@ def fake_quantize(
         width = format.block(1, columns)[1]
         if width > LONGEST_ROW:
             blocks = measure((first if table is None else torch.stack(tuple(x))).view(-1, width), per_row=True)
-    tiling, launch = _quantize_plan(format, first.dtype, columns, table is not None, blocks is not None)
+    tiling, launch = _quantize_plan(format, first.dtype, columns, table is not None, blocks is not None, bool(codes))
     rows = one.numel() // tiling.width
-    launch(tiling.grid(rows, count), first, table, result, whole, blocks, rows)
+    launch(tiling.grid(rows, count), first, table, result, whole, blocks, *codes or (None, None), rows)
     return one.copy_(result) if in_place and not is_aligned(one) else result

@@ -123,6 +123,5 @@ def encode(x, step, below, F: tl.constexpr):
 
 
 @triton.jit
-def decode(codes, step, x, LARGEST: tl.constexpr):
-    """Codes back to values, NaN wherever `x` is not finite."""
-    return tl.clamp(tl.fma(codes, step, x - x), -LARGEST, LARGEST, _KEEP_NAN)
+def decode(codes, step, LARGEST: tl.constexpr):
+    return tl.clamp(tl.fma(codes, step, 0.0), -LARGEST, LARGEST, _KEEP_NAN)

@@ -37,11 +37,11 @@ class LocalLinear(ParallelLayer):
         self.plain_gemm = self.override(self.module, "_forward_impl", self.gemm)
 
     def gemm(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-        if self.switches.enabled:
-            self.switches.path = "its own GEMM"
-            input = self.quantize("input", input)
-            weight = stand_in(self.quantizers, weight, fused=options["gradient_accumulation_fusion"])
-        return self.plain_gemm(input=input, weight=weight, **options)
+        if not self.switches.enabled:
+            return self.plain_gemm(input=input, weight=weight, **options)
+        self.switches.path = "its own GEMM"
+        with stand_in(self.quantizers, weight, fused=options["gradient_accumulation_fusion"]) as quantized:
+            return self.plain_gemm(input=self.quantize("input", input), weight=quantized, **options)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         output, bias = self.plain(*args, **kwargs)

@@ -1,29 +1,46 @@
 """A quantized tensor that takes a weight's place in code that we do not control."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_quant.quantizer import Quantizers
+from te_quant.quantizer import QuantizedWeight, Quantizers
 
 _GRADIENT_ATTRIBUTES = ("main_grad", "grad_added_to_main_grad", "zero_out_wgrad")
 
 
-def stand_in(quantizers: Quantizers, weight: Tensor, fused: bool = False) -> Tensor:
+@contextmanager
+def stand_in(quantizers: Quantizers, weight: Tensor, fused: bool = False) -> Iterator[Tensor]:
     """The quantized weight, whose gradient goes straight through to `weight`.
 
-    With `fused`, the caller adds the gradient to `main_grad` itself and returns a dummy.
+    With `fused`, the code in the block adds the gradient to `main_grad` itself.
     """
     quantized = quantizers.weight(weight)
-    if quantized is None:
-        return weight
-    if not (weight.requires_grad and torch.is_grad_enabled()):
-        return quantized.value()
+    if quantized is None or not torch.is_grad_enabled():
+        yield weight if quantized is None else quantized.value()
+        return
     result = _StandIn.apply(weight, quantized.value(), fused)
     if fused:
         vars(result).update({name: vars(weight)[name] for name in _GRADIENT_ATTRIBUTES if name in vars(weight)})
-    return result
+    with _made_again_in_backward(quantized, result.untyped_storage().data_ptr()):
+        yield result
+
+
+def _made_again_in_backward(quantized: QuantizedWeight, address: int) -> AbstractContextManager[Any]:
+    """Keep autograd from saving a copy for each microbatch in flight, unless another hook decides what is saved."""
+    if quantized.kept is not None or torch._C._autograd._top_saved_tensors_default_hooks(False):
+        return nullcontext()
+
+    def pack(x: Tensor) -> Any:
+        return (x.shape, x.stride(), x.storage_offset()) if x.untyped_storage().data_ptr() == address else x.detach()
+
+    def unpack(saved: Any) -> Tensor:
+        return saved if isinstance(saved, Tensor) else quantized.value().as_strided(*saved)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 class _StandIn(torch.autograd.Function):
@@ -35,7 +52,12 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        if hasattr(ctx.fused_weight, "grad_added_to_main_grad"):
-            # The caller set this on the stand-in. Without it, Megatron's DDP would add the dummy.
-            ctx.fused_weight.grad_added_to_main_grad = True
+        weight = ctx.fused_weight
+        if hasattr(weight, "grad_added_to_main_grad"):
+            # Megatron's DDP needs some gradient to start its reduction, and would add it unless told not to.
+            weight.grad_added_to_main_grad = True
+            if grad is None:
+                grad = (
+                    torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
+                )
         return grad, None, None

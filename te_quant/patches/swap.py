@@ -27,7 +27,7 @@ class Swap(Generic[T]):
         self.targets = [(owner, name, cache(wrap)) for owner, name, wrap in targets]
         self.current: Current[T] = Current()
         self.users = 0
-        self.originals: list[Any] = []
+        self.originals: list[tuple[Any, str, Any]] = []
 
     def __call__(self, value: T) -> "Scope[T]":
         return Scope(self, value)
@@ -46,9 +46,10 @@ class Scope(Generic[T]):
         swap = self.swap
         with _lock:
             if not swap.users:
-                swap.originals = [vars(owner)[name] for owner, name, _ in swap.targets]
-                for (owner, name, wrap), original in zip(swap.targets, swap.originals, strict=True):
+                for owner, name, wrap in swap.targets:
+                    original = owner.__dict__[name]
                     setattr(owner, name, wrap(original, swap.current))
+                    swap.originals.append((owner, name, original))
             swap.users += 1
         self.outer.append(swap.current.value)
         swap.current.value = self.value
@@ -59,9 +60,8 @@ class Scope(Generic[T]):
         swap.current.value = self.outer.pop()
         with _lock:
             swap.users -= 1
-            if not swap.users:
-                for (owner, name, _), original in zip(swap.targets, swap.originals, strict=True):
-                    setattr(owner, name, original)
+            while swap.originals and not swap.users:
+                setattr(*swap.originals.pop())
 
 
 def once(build: Callable[..., T]) -> Callable[..., T]:

@@ -13,11 +13,13 @@ from typing import Any
 from torch import Tensor
 
 from te_quant.errors import QuantizationError
+from te_quant.formats.reference import Codes
+from te_quant.patches import fp8_gemm
 from te_quant.patches.swap import Current, Swap, once
 from te_quant.patches.te_releases import Layout, layout
 from te_quant.quantizer import QuantizedWeight, Quantizers
 
-FPROP, DGRAD = "TN", "NN"
+FPROP, DGRAD, WGRAD = "TN", "NN", "NT"
 
 
 @dataclass(slots=True)
@@ -31,8 +33,14 @@ class Pass:
     quantizers: Quantizers
     weight: QuantizedWeight | None
     gemm: str
-    reached_gemm: bool = False
+    path: str | None = None
     norm_output: Tensor | None = None
+    input_codes: Codes | None = None
+    gradients: fp8_gemm.Gradients | None = None
+
+    def quantize_input(self, x: Tensor, in_place: bool) -> Tensor:
+        self.input_codes = fp8_gemm.input_codes(self.quantizers, self.weight, x)
+        return self.quantizers.activation("input", x, in_place, self.input_codes)
 
 
 def refuse_fp8_autocast(te: Layout, quantizers: Quantizers) -> None:
@@ -67,19 +75,19 @@ def _quantized_function(te: Layout, operands: Swap[Pass], original: Any, current
         this = Pass(quantizers, quantizers.weight(weights), FPROP)
         if te.norm is None:
             x = args[te.input]
-            if (quantized := quantizers.activation("input", x)) is not x:
+            if (quantized := this.quantize_input(x, in_place=False)) is not x:
                 # Some releases decide on dgrad from this flag.
                 args = (*args[: te.input], quantized.requires_grad_(x.requires_grad), *args[te.input + 1 :])
         with operands(this):
             result = original.forward(ctx, *args)
-        if not this.reached_gemm:
+        if this.path is None:
             raise QuantizationError(
                 f"{quantizers.site.name}: Transformer Engine took a GEMM that te_quant cannot reach; "
                 "turn use_grouped_tensor off, or skip this layer."
             )
-        quantizers.switches.path = "Transformer Engine"
+        quantizers.switches.path = this.path
         if ctx is not None and this.weight is not None:
-            ctx.quantized_pass = Pass(quantizers, this.weight, DGRAD)
+            ctx.quantized_pass = Pass(quantizers, this.weight, DGRAD, gradients=this.gradients)
         if not isinstance(result, tuple):
             return quantizers.activation("output", result)
         output, *others = result
@@ -92,7 +100,10 @@ def _quantized_function(te: Layout, operands: Swap[Pass], original: Any, current
         if this is None:
             return original.backward(ctx, *grads)
         with operands(this):
-            return original.backward(ctx, *grads)
+            result = original.backward(ctx, *grads)
+        if this.gradients is not None:
+            this.gradients.finish()
+        return result
 
     # A subclass, because TE reaches its own helpers through the name that this replaces.
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -104,16 +115,38 @@ def _is_matrix(x: Tensor | None) -> bool:
 
 
 def _quantized_gemm(original: Any, current: Current[Pass]) -> Any:
-    def gemm(weight: Any, *args: Any, **kwargs: Any) -> Any:
+    def gemm(first: Any, *args: Any, **options: Any) -> Any:
         this = current.value
-        if this is not None and kwargs.get("layout", FPROP) == this.gemm:
-            this.reached_gemm = True
+        if this is None:
+            return original(first, *args, **options)
+        layout = options.get("layout", FPROP)
+        if this.gradients is not None and layout != FPROP and fp8_gemm.is_plain(original, options):
+            if layout == WGRAD:
+                return this.gradients.wgrad(original, first, *args, **options)
+            return this.gradients.dgrad(original, *args, **options)
+        if layout == this.gemm:
+            this.path = "Transformer Engine"
+            on_codes = this.input_codes is not None and fp8_gemm.is_plain(original, options)
+            if on_codes and (output := _multiply_codes(this, args[0], options)) is not None:
+                return output, None, None, None
             if this.weight is not None:  # under autocast, TE has cast the weight
                 value = this.weight.value()
-                weight = value.to(weight.dtype) if isinstance(weight, Tensor) else list(value.to(weight[0].dtype))
-        return original(weight, *args, **kwargs)
+                first = value.to(first.dtype) if isinstance(first, Tensor) else list(value.to(first[0].dtype))
+        return original(first, *args, **options)
 
     return gemm
+
+
+def _multiply_codes(this: Pass, x: Tensor, options: dict[str, Any]) -> Tensor | None:
+    if this.input_codes is not None and this.input_codes.codes.numel() != x.numel():
+        # TE has gathered the quantized input. Quantizing that changes no value, and gives all ranks' codes.
+        this.quantize_input(x, in_place=True)
+    if this.input_codes is None or this.weight is None or options["out_dtype"] != x.dtype:
+        return None
+    this.path = "FP8 GEMM"
+    if fp8_gemm.Gradients.wanted(this.quantizers, x.dtype):
+        this.path, this.gradients = "FP8 GEMMs in both passes", fp8_gemm.Gradients(this.weight, this.input_codes)
+    return fp8_gemm.fprop(x, this.input_codes, this.weight.codes(), options.get("bias"))
 
 
 def _quantized_norm(original: Any, current: Current[Pass]) -> Any:
@@ -126,7 +159,7 @@ def _quantized_norm(original: Any, current: Current[Pass]) -> Any:
             if this.quantizers.site.may_return_norm_output():
                 this.norm_output = output.clone()
             # In place, because in 1.x this may be the communication buffer.
-            this.quantizers.activation("input", output, in_place=True)
+            this.quantize_input(output, in_place=True)
         return output, *statistics
 
     return norm

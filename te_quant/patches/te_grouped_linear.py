@@ -21,6 +21,9 @@ from te_quant.quantizer import Quantizers
 
 Splits = Tensor | list[int]
 
+LARGEST_PRODUCT = 2**32
+"""Tokens x inputs x outputs of the average expert. Above this, cuBLAS gains more than a launch costs."""
+
 
 @once
 def _swap() -> Swap[Quantizers]:
@@ -113,4 +116,6 @@ def _takes_one_launch(module: Any, x: Tensor, splits: Splits | Sequence[int]) ->
         if not splits.is_cpu:
             return True
         splits = splits.tolist()
+    if x.numel() * len(weight) > LARGEST_PRODUCT * module.num_gemms:
+        return False
     return min(splits) >= 0 and sum(splits) * x.shape[-1] == x.numel()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+import torch
+
 from te_quant.errors import QuantizationError
 from te_quant.patches.swap import once
 
@@ -73,3 +75,20 @@ def offloads_activations() -> bool:
 
 def has_single_grouped_weight(module: Any) -> bool:
     return getattr(module, "single_grouped_weight", False) or getattr(module, "single_grouped_bias", False)  # from 2.14
+
+
+def fp8_caster(device: torch.device, scale: torch.Tensor | None = None) -> Any:
+    """TE's cast of a tensor and its transpose: to E4M3 under `scale`, or without one to E5M2 under its own."""
+    tensors, types = (
+        import_module("transformer_engine.pytorch.tensor.float8_tensor"),
+        layout("_Linear").namespace.tex.DType,
+    )
+    if not hasattr(tensors, "Float8CurrentScalingQuantizer"):
+        raise QuantizationError("fp8_gradients needs Transformer Engine 2.2 or later.")
+    if scale is None:
+        caster = tensors.Float8CurrentScalingQuantizer(types.kFloat8E5M2, device)
+    else:
+        multiplier = scale.reciprocal().view(1)
+        caster = tensors.Float8Quantizer(multiplier, torch.empty_like(multiplier), types.kFloat8E4M3)
+    caster.internal = True  # a plain object and not a tensor subclass, which is slow to make
+    return caster

@@ -19,8 +19,9 @@ class TorchLinear(Layer):
 
     def run(self, input: Tensor) -> Tensor:
         self.switches.path = "PyTorch"
-        weight = stand_in(self.quantizers, self.module.weight)
-        return self.quantize("output", nn.functional.linear(self.quantize("input", input), weight, self.module.bias))
+        with stand_in(self.quantizers, self.module.weight) as weight:
+            output = nn.functional.linear(self.quantize("input", input), weight, self.module.bias)
+        return self.quantize("output", output)
 
 
 class Embedding(ParallelLayer):
@@ -40,11 +41,12 @@ class Embedding(ParallelLayer):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         self.switches.path = "PyTorch"
         # An instance attribute hides the parameter from the module's code, and from nothing else.
-        vars(self.module)["weight"] = stand_in(self.quantizers, self.module._parameters["weight"])
-        try:
-            return self.plain(*args, **kwargs)
-        finally:
-            vars(self.module).pop("weight", None)
+        with stand_in(self.quantizers, self.module._parameters["weight"]) as weight:
+            vars(self.module)["weight"] = weight
+            try:
+                return self.plain(*args, **kwargs)
+            finally:
+                vars(self.module).pop("weight", None)
 
 
 class Router(Embedding):

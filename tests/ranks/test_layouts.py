@@ -83,7 +83,7 @@ CASES = [
     case(SEQUENTIAL, 4, tp=2, ep=2),
 ]
 if RUNTIME.gpu:  # the grouped Triton GEMMs
-    CASES += [case(MOE_BF16, ep=2, ddp=OVERLAPPED), case(MOE_BF16, tp=2)]
+    CASES += [case(MOE_BF16, ep=2, ddp=OVERLAPPED), case(MOE_BF16, ep=2), case(MOE_BF16, tp=2)]
 
 
 @pytest.mark.parametrize(("subject", "layout", "ddp", "config"), CASES)

@@ -16,6 +16,7 @@ import te_quant as tq
 from te_quant import Recipe
 from te_quant.megatron.gpt import Layout, build_optimizer, wrap
 from te_quant.megatron.steps import run_batch, train_step
+from te_quant.patches import fp8_gemm, te_grouped_linear
 from tests.ranks import models
 from tests.ranks.conftest import RANK, RUNTIME
 from tests.ranks.models import all_equal, batch, build, everywhere, forward_loop, worst
@@ -272,3 +273,35 @@ def test_plain_torch_layers_calibrate_over_all_ranks():
     x = torch.full((1, 16), 448.0 * (RANK + 1), device=RUNTIME.device)
     layer = tq.quantize(nn.Linear(16, 16).to(RUNTIME.device), "fp8", lambda layer: layer(x))
     assert everywhere(tq.report(layer).layers[0].scales["input"] == (2, 2))
+
+
+@needs_te
+@pytest.mark.parametrize("preset", ["fp8", "fp8-dynamic"])
+def test_fp8_gemms_run_inside_sequence_parallel_communication(preset, fp8_gemms):
+    import transformer_engine.pytorch as te
+
+    options = {"params_dtype": torch.bfloat16, "tp_group": dist.group.WORLD, "sequence_parallel": True}
+    column = te.LayerNormLinear(64, 128, parallel_mode="column", return_layernorm_output=True, **options)
+    torch.manual_seed(RANK)
+    x = (torch.randn(16, 2, 64, device=RUNTIME.device) * (RANK + 1)).bfloat16().requires_grad_()
+    tq.quantize(column, preset, lambda column: column(x))
+    results = []
+    for path in ("FP8 GEMM", "Transformer Engine"):
+        with nullcontext() if path == "FP8 GEMM" else mock.patch.object(fp8_gemm, "SMALLEST_PRODUCT", 2**60):
+            y, normalized = column(x)
+        assert everywhere(tq.report(column).layers[0].path == path)
+        results.append([y, normalized, *torch.autograd.grad(y, [x, column.weight], torch.ones_like(y))])
+    assert worst(max(map(relative_error, *results))) < 6e-3
+
+
+@needs_te
+@pytest.mark.parametrize("overlap", [False, True])
+def test_grouped_triton_gemms_give_the_gradients_of_te_under_ddp(overlap, triton_kernels, monkeypatch):
+    chunks = build("moe", Layout(ep=2), params_dtype=torch.float16, num_layers=1, moe_permute_fusion=False)
+    model = tq.quantize(wrap(chunks, overlap_grad_reduce=overlap), Recipe.preset("w8a16", only=["experts"]))
+    results = []
+    for path in ("grouped Triton GEMM", "Transformer Engine"):
+        results.append(models.gradients(model, 0)[1])
+        assert everywhere({layer.path for layer in tq.report(model) if layer.formats} == {path})
+        monkeypatch.setattr(te_grouped_linear, "LARGEST_PRODUCT", -1)
+    assert worst(max(map(relative_error, *results))) < 5e-3

@@ -9,9 +9,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from te_quant import numerics
+from te_quant.formats.reference import Codes
 from te_quant.kernels import grouped_gemm
 from te_quant.kernels.launch import Launcher
-from tests.support.samples import FORMATS
+from tests.support.samples import FORMATS, FP8_OPERANDS
 
 compiled = {}
 
@@ -48,6 +49,8 @@ def main():
         x = torch.zeros(tokens, 384, dtype=torch.bfloat16)
         for format in FORMATS:
             numerics.round_trip(x, format)
+        for format in FP8_OPERANDS:
+            numerics.round_trip(x, format, codes=Codes.room_for(x, format))
         for tensors in (x.half(), x.float(), [x, x]):
             numerics.round_trip(tensors, FORMATS[3], torch.zeros(2 * len(tensors) + 1)[1:])
             numerics.round_trip(tensors, FORMATS[2], None, numerics.measure(tensors, per_row=True))

@@ -1,4 +1,4 @@
-"""Triton's interpreter differs from a GPU in three operations that the kernels rely on."""
+"""Triton's interpreter differs from a GPU in four operations that the kernels rely on."""
 
 import numpy as np
 import torch
@@ -22,6 +22,13 @@ def _rounding_cast(self, source, target):
     return _cast(self, source, target)
 
 
+def _float8_cast(self, source, target, rounding):
+    """The interpreter mistakes float8's subnormals and NaN."""
+    assert (source.dtype.scalar, target.scalar) == (tl.float32, tl.float8e4nv)
+    codes = torch.from_numpy(source.data.copy()).to(torch.float8_e4m3fn)
+    return TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
+
+
 def _float_dot(self, a, b, *rest):
     """The interpreter multiplies the bit patterns of bfloat16."""
     return _dot(self, _rounding_cast(self, a, tl.float32), _rounding_cast(self, b, tl.float32), *rest)
@@ -31,3 +38,4 @@ def behave_as_a_gpu(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_fma", _fused_multiply_add)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", _rounding_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", _float_dot)
+    monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", _float8_cast)

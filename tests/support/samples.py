@@ -22,6 +22,7 @@ FORMATS = [
     Format("int2", "block", block_shape=(24, 96), symmetric=False),
     Format("e2m1", "block", block_shape=(16, 16), scale_type="e4m3"),
 ]
+FP8_OPERANDS = [format for format in FORMATS if (format.element, format.scale_type) == ("e4m3", "float32")]
 
 
 def awkward(rows, columns, dtype):

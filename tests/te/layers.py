@@ -27,22 +27,25 @@ def rounded(x, format, dtype, extent=None):
 class Case:
     """A layer with random parameters, its input, and float64 copies of both."""
 
-    def __init__(self, kind, dtype=torch.float32, *, splits=(20, 0, 28), fused=False, **options):
+    def __init__(
+        self, kind, dtype=torch.float32, *, splits=(20, 0, 28), fused=False, shape=(OUTPUTS, INPUTS), **options
+    ):
+        self.outputs, self.inputs = shape
         self.kind, self.dtype, self.fused = kind, dtype, fused
         self.splits = list(splits) if kind == "grouped" else None
         options |= {"params_dtype": dtype, "fuse_wgrad_accumulation": fused}
         if kind == "grouped":
-            self.module = te.GroupedLinear(len(splits), INPUTS, OUTPUTS, **options)
+            self.module = te.GroupedLinear(len(splits), self.inputs, self.outputs, **options)
         else:
-            self.module = {"linear": te.Linear, "norm": te.LayerNormLinear}[kind](INPUTS, OUTPUTS, **options)
+            self.module = {"linear": te.Linear, "norm": te.LayerNormLinear}[kind](self.inputs, self.outputs, **options)
         self.parameters = dict(self.module.named_parameters())
         for index, (name, parameter) in enumerate(self.parameters.items()):
             parameter.data.normal_(std=0.1 * (1 + index % 3))
             if fused and name.startswith("weight"):
                 parameter.main_grad = torch.ones(parameter.shape, device=DEVICE)
-        shape = (sum(splits), INPUTS) if self.splits else (TOKENS // 2, 2, INPUTS)
+        shape = (sum(splits), self.inputs) if self.splits else (TOKENS // 2, 2, self.inputs)
         self.x = torch.randn(shape, device=DEVICE).to(dtype).requires_grad_()
-        self.dy = torch.randn(*shape[:-1], OUTPUTS, device=DEVICE).to(dtype)
+        self.dy = torch.randn(*shape[:-1], self.outputs, device=DEVICE).to(dtype)
         self.recipe, self.input_extent = None, None
 
     def __call__(self, x=None, **kwargs):
@@ -62,7 +65,9 @@ class Case:
         if self.kind != "norm":
             return x.detach()
         options = {name: getattr(self.module, name) for name in ("normalization", "zero_centered_gamma")}
-        twin = te.LayerNormLinear(INPUTS, OUTPUTS, params_dtype=self.dtype, return_layernorm_output=True, **options)
+        twin = te.LayerNormLinear(
+            self.inputs, self.outputs, params_dtype=self.dtype, return_layernorm_output=True, **options
+        )
         for name, parameter in twin.named_parameters():
             if name.startswith("layer_norm"):
                 parameter.data.copy_(self.parameters[name])
@@ -79,9 +84,9 @@ class Case:
         if self.kind == "norm":
             gain = tensors["layer_norm_weight"] + self.module.zero_centered_gamma
             if self.module.normalization == "RMSNorm":
-                x = functional.rms_norm(x, [INPUTS], gain, 1e-5)
+                x = functional.rms_norm(x, [self.inputs], gain, 1e-5)
             else:
-                x = functional.layer_norm(x, [INPUTS], gain, tensors["layer_norm_bias"], 1e-5)
+                x = functional.layer_norm(x, [self.inputs], gain, tensors["layer_norm_bias"], 1e-5)
             actual = self.gemm_input(self.x, grad=True).cpu()
             assert relative_error(actual, x) < TOLERANCE[self.dtype]
             x = x + (actual - x).detach()
