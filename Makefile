@@ -21,6 +21,7 @@ test: .venv/test-ready $(RELEASES)
 test-gpu:
 	$(PYTHON) -m pytest tests/te
 	$(PYTHON) -m pytest tests/test_kernels.py tests/test_api.py tests/test_examples.py
+	$(PYTHON) -m tests.support.launch 1 -m pytest -rP tests/ranks
 	$(PYTHON) -m tests.support.launch 2 -m pytest -x tests/ranks
 
 .venv/demo-ready: pyproject.toml constraints.txt

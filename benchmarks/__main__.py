@@ -1,4 +1,4 @@
-"""python -m benchmarks [kernels] [steps] [calibration] [memory]"""
+"""python -m benchmarks [kernels] [steps] [calibration] [memory] [startup]"""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from te_quant.recipe import PRESETS
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("benchmarks", nargs="+", choices=["kernels", "steps", "calibration", "memory"])
+    parser.add_argument("benchmarks", nargs="+", choices=["kernels", "steps", "calibration", "memory", "startup"])
     parser.add_argument("--models", nargs="+", default=["dense-8b", "dense-1b", "moe-128"], help="See workloads.py.")
     parser.add_argument("--presets", nargs="+", default=[*PRESETS, "fp8-gradients"])
     parser.add_argument("--peer-presets", nargs="*", default=["fp8", "nvfp4", "w4a16", "mxfp4"], help="For ModelOpt.")

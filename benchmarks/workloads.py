@@ -31,7 +31,8 @@ MODELS |= {
     "moe-fp16": ONE_LAYER | {"num_moe_experts": 64, "params_dtype": torch.float16},
     "tokens-512": SMALL | {"tokens": 512},
     "tokens-16384": SMALL | {"tokens": 16384, "num_layers": 2},
-    "hidden-576": SMALL | {"hidden_size": 576, "ffn_hidden_size": 1536, "num_attention_heads": 9, "num_query_groups": 3},
+    "hidden-576": SMALL
+    | {"hidden_size": 576, "ffn_hidden_size": 1536, "num_attention_heads": 9, "num_query_groups": 3},
     "hidden-5120": DENSE | {"num_layers": 2, "hidden_size": 5120, "ffn_hidden_size": 13824, "num_attention_heads": 40},
     "dense-fp16": SMALL | {"params_dtype": torch.float16},
 }

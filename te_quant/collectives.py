@@ -1,7 +1,8 @@
 """The two ways in which ranks agree: on a maximum, and on whether anything went wrong."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from hashlib import sha256
 
 import torch
 import torch.distributed as dist
@@ -36,14 +37,16 @@ def reduce_max(values: Tensor, groups: Groups) -> Tensor:
 def together(groups: Groups) -> Iterator[None]:
     """An error in this block on any rank of the grid that the groups span is raised on all of them.
 
-    The verdict travels through the groups' key-value stores and not by a collective. So a rank that
+    The verdict travels through the job's key-value store and not by a collective. So a rank that
     failed waits for nobody, which matters when its peers are stuck in a collective that it never joined.
     """
     try:
         yield
     except BaseException as error:
-        for group in groups:
-            _verdict(group, f"rank {dist.get_rank()} failed with {type(error).__name__}: {error}")
+        failure = f"rank {dist.get_rank()} failed with {type(error).__name__}: {error}" if groups else None
+        with suppress(dist.DistError):  # the store may have gone with the rank that failed first
+            for first in {_verdict(group, failure) for group in groups} - {failure}:
+                error.add_note(f"Before that, {first}")
         raise
     failure = None
     for group in groups:
@@ -53,11 +56,16 @@ def together(groups: Groups) -> Iterator[None]:
 
 
 def _verdict(group: "dist.ProcessGroup", failure: str | None) -> str | None:
-    """Tell the group of a failure, or wait until all have arrived or one has failed."""
-    store = group.get_group_store()
-    meeting = f"te_quant/{store.add(f'te_quant/rank {group.rank()}', 1)}"
-    if failure or store.add(f"{meeting}/arrived", 1) == group.size():
-        store.set(f"{meeting}/verdict", failure or _ALL_WELL)
-        return failure
-    verdict = store.get(f"{meeting}/verdict").decode()
+    """Tell the group of a failure, or wait until all have arrived or one has failed. The first failure counts.
+
+    Frameworks that rebuild their groups hand out proxies, which have ranks but no store of their own.
+    """
+    members, world = dist.get_process_group_ranks(group), dist.group.WORLD
+    assert world is not None
+    store, place = world.get_group_store(), f"te_quant/{sha256(str(members).encode()).hexdigest()}"
+    meeting = f"{place}/{store.add(f'{place}/rank {dist.get_rank()}', 1)}"
+    if failure or store.add(f"{meeting}/arrived", 1) == len(members):
+        verdict = store.compare_set(f"{meeting}/verdict", "", failure or _ALL_WELL).decode()
+    else:
+        verdict = store.get(f"{meeting}/verdict").decode()
     return None if verdict == _ALL_WELL else verdict

@@ -42,6 +42,7 @@ def round_trip(
     blocks: Tensor | None = None,
     in_place: bool = False,
     codes: Codes | None = None,
+    codes_only: bool = False,
 ) -> Tensor:
     """`reference.fake_quantize`, without gradient. Extents that are not given are taken from `x`."""
     one = x if isinstance(x, Tensor) else x[0]
@@ -54,7 +55,7 @@ def round_trip(
     backend = _kernels() if uses_triton(one) else reference
     if whole is None and format.has_tensor_scale:
         whole = backend.measure(x)
-    return backend.fake_quantize(x, format, whole, blocks, in_place, codes)
+    return backend.fake_quantize(x, format, whole, blocks, in_place, codes, codes_only)
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -71,9 +71,9 @@ class QuantizedWeight:
     def value(self) -> Tensor:
         return self.derived("value", self._quantize)
 
-    def codes(self) -> Codes:
-        """Of a single E4M3 matrix."""
-        return self.derived("codes", self._encode)
+    def codes(self, with_value: bool) -> Codes:
+        """Of a single E4M3 matrix. `with_value` says that `value` will be needed too, which one pass can make."""
+        return self.derived("codes", lambda: self._encode(with_value and self.kept is not None))
 
     def _quantize(self) -> Tensor:
         if self.pre_scale is None:
@@ -81,11 +81,12 @@ class QuantizedWeight:
         scaled = round_trip(smoothed(self.weights, self.pre_scale), self.format, self.whole, self.blocks)
         return scaled.mul_(self.pre_scale).to(self.weights[0].dtype)
 
-    def _encode(self) -> Codes:
+    def _encode(self, with_value: bool) -> Codes:
         assert isinstance(self.weights, Tensor)
         codes = Codes.room_for(self.weights, self.format)
-        value = round_trip(self.weights, self.format, self.whole, self.blocks, False, codes)
-        self.derived("value", lambda: value)
+        value = round_trip(self.weights, self.format, self.whole, self.blocks, False, codes, not with_value)
+        if with_value:
+            self.derived("value", lambda: value)
         return codes
 
 
@@ -132,24 +133,24 @@ class Quantizers(nn.Module):
     def extra_repr(self) -> str:
         return "; ".join(f"{kind}: {format}" for kind, format in self.formats.items())
 
-    def activation(self, kind: str, x: Tensor, in_place: bool = False, codes: Codes | None = None) -> Tensor:
+    def activation(
+        self, kind: str, x: Tensor, in_place: bool = False, codes: Codes | None = None, codes_only: bool = False
+    ) -> Tensor:
         """The quantized "input", "output", "key" or "value", or `x` itself where that changes nothing."""
         if (observer := self.switches.observer) is not None:
             observer.see(kind, x)
             return x
-        if kind not in self.formats:
+        if (format := self.formats.get(kind)) is None:
             return x
-        pre_scale = self._buffers["pre_scale"]
-        if pre_scale is None or kind != "input":
-            return self._round(kind, x, in_place, codes)
-        result = self._round(kind, x.detach() * pre_scale, True).div_(pre_scale)
-        return x.copy_(result) if in_place else result.to(x.dtype)
-
-    def _round(self, kind: str, x: Tensor, in_place: bool, codes: Codes | None = None) -> Tensor:
-        format = self.formats[kind]
-        if format.calibrated:
-            return round_trip(x, format, self._calibrated_extent(kind, x.device), None, in_place, codes)
-        return round_trip(x, format, *self._shared_extents(kind, x), in_place, codes)
+        pre_scale = self._buffers["pre_scale"] if kind == "input" else None
+        source = x if pre_scale is None else x.detach() * pre_scale
+        extents = (
+            (self._calibrated_extent(kind, x.device), None) if format.calibrated else self._shared_extents(kind, source)
+        )
+        result = round_trip(source, format, *extents, in_place, codes, codes_only)
+        if pre_scale is None:
+            return result
+        return x.copy_(result / pre_scale) if in_place else result.div_(pre_scale).to(x.dtype)
 
     def _calibrated_extent(self, kind: str, device: torch.device) -> Tensor:
         extent = self._checked.get(kind)
@@ -261,6 +262,10 @@ class Switches:
     weights_loading_on: torch.device | None = None
     path: str | None = None
     """What ran the layer's last GEMM."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of a model is outside the contexts that the original is in, and nothing would ever leave them."""
+        return Switches, ()
 
     def forget_weight(self) -> None:
         if self.reused is not None:

@@ -110,6 +110,12 @@ class Recipe(Formats):
     def __bool__(self) -> bool:
         return super().__bool__() or self.kv_cache is not None or any(self.rules)
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether it has a scale that is calibrated on data."""
+        formats = [self.kv_cache, *(format for part in (self, *self.rules) for format in (part.inputs, part.outputs))]
+        return any(format.calibrated for format in formats if format)
+
     @staticmethod
     def preset(
         name: str,

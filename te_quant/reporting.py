@@ -69,7 +69,7 @@ class Report:
             idle = ", ".join(map(str, layer.idle_experts))
             notes = [
                 layer.left_out and f"left out: {layer.left_out}",
-                layer.path and f"ran on {layer.path}",
+                None if layer.left_out else f"ran on {layer.path}" if layer.path else "has not run",
                 idle and f"idle experts: {idle}",
             ]
             error = "" if layer.error is None else f"{layer.error:.2%}"
@@ -92,6 +92,7 @@ def _describe_scale(layer: LayerReport, kind: str) -> str:
 
 def build_report(model: Model) -> Report:
     by_module = {layer.module: layer for layer in prepared_layers(model)}
+    wait_for_weights(*by_module)
     rows = []
     for place in walk(model):
         if place.module in by_module:
@@ -108,7 +109,6 @@ def _describe(name: str, layer: Layer) -> LayerReport:
         if (extent := quantizers.extent(kind)) is not None:
             chosen = choose_scales(quantizers.formats[kind], extent, extent)
             scales[kind] = (float(chosen.scale if chosen.global_scale is None else chosen.global_scale),) * 2
-    wait_for_weights(layer.module)
     matrices = layer.matrices()
     if matrices and not matrices[0].is_meta and (weight := quantizers.weight(layer.weights())):  # type: ignore[arg-type]
         values = weight.value().view(len(matrices), *matrices[0].shape)

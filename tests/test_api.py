@@ -243,6 +243,25 @@ def test_copies_compile_and_inference_mode(model):
     assert twin.layers[0].self_attn["q_proj"].weight.grad.any()
 
 
+def test_a_copy_made_inside_a_context_is_outside_it():
+    layer, x = tq.quantize(nn.Linear(32, 8).to(DEVICE), "nvfp4a16"), torch.ones(1, 32, device=DEVICE)
+    with tq.reuse_weights(layer), tq.disabled(layer):
+        twin = copy.deepcopy(layer)
+    for _ in range(2):
+        assert torch.equal(twin(x), functional.linear(x, tq.fake_quantize(twin.weight, "nvfp4"), twin.bias))
+        twin.weight.data.normal_()
+
+
+def test_a_weight_that_is_read_without_calling_its_layer_is_caught(model):
+    tq.quantize(model, "mxfp4")
+    layer = model.layers[0].self_attn["q_proj"]
+    assert "has not run" in str(tq.report(layer))
+    with pytest.raises(tq.QuantizationError, match="q_proj: the model reads its weight without calling it"):
+        functional.linear(torch.ones(1, WIDTH, device=DEVICE), layer.weight).sum().backward()
+    tq.remove(model)
+    layer.weight.sum().backward()
+
+
 def test_report(model):
     report = tq.report(tq.prepare(model, Recipe.preset("fp8", skip=["layers.1"])))
     attention = model.layers[0].self_attn

@@ -37,12 +37,15 @@ def test_it_says_what_it_runs_on_and_learns(uninterrupted):
 
 def test_it_resumes_after_a_kill_during_a_save_in_every_phase(uninterrupted, tmp_path):
     command = *TRAIN, "--output", tmp_path, "--save-every", 4
-    for saving in ("pretrain-0000008", "baseline-0000016", "qat-0000020"):
+    interrupted = []
+    for phase in ("pretrain", "baseline", "qat"):
         processes = start(command, subprocess.DEVNULL)
-        while not list(tmp_path.glob(f"*{saving}/*")):
+        while not (list(tmp_path.glob(f"{phase}-*")) and list(tmp_path.glob(f"te-quant-partial-{phase}-*"))):
             assert processes[0].poll() is None
             time.sleep(0.001)
         kill(processes)
+        interrupted += tmp_path.glob("te-quant-partial-*")
+    assert interrupted
     resumed = run(command)
     assert "Pretraining" not in resumed
     assert losses(resumed) == pytest.approx(losses(uninterrupted), abs=0.02 if GPU else 0)

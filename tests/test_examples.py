@@ -59,16 +59,19 @@ def by_iteration(output):
 
 def test_megatron_lm_resumes_without_being_told_the_recipe(tmp_path):
     recipe = "--quant-recipe", "nvfp4", "--quant-kv-cache", "fp8"
-    whole = by_iteration(megatron_lm(*recipe, "--save", tmp_path))
+    again = "--quant-recalibrate-every", 4
+    whole = by_iteration(megatron_lm(*recipe, *again, "--save", tmp_path))
     assert read_recipe(tmp_path / "iter_0000003") == Recipe.preset("nvfp4", kv_cache="fp8")
-    resumed = by_iteration(megatron_lm("--load", tmp_path, "--ckpt-step", 3))
+    resumed = by_iteration(megatron_lm(*again, "--load", tmp_path, "--ckpt-step", 3))
     assert resumed == pytest.approx({step: whole[step] for step in (4, 5, 6)}, rel=1e-3 if GPU else 0, abs=0)
     assert whole[6] < whole[1]
 
 
 @pytest.mark.skipif(GPU, reason="nothing in it depends on the device")
 def test_megatron_lm_starts_from_an_unquantized_checkpoint_in_another_layout(tmp_path):
+    assert "random weights" in megatron_lm("--quant-recipe", "fp8", succeeds=False)
     megatron_lm("--save", tmp_path / "plain")
+    assert "validation set" in megatron_lm("--quant-recipe", "fp8", "--load", tmp_path / "plain", "--skip-train")
     assert read_recipe(tmp_path / "plain" / "iter_0000006") is None
     layout = "--pipeline-model-parallel-size", 2, "--num-layers-per-virtual-pipeline-stage", 1
     paths = "--pretrained-checkpoint", tmp_path / "plain", "--load", tmp_path / "qat", "--save", tmp_path / "qat"

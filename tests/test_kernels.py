@@ -84,6 +84,10 @@ def test_codes_and_scales_for_an_fp8_gemm(format):
     assert same_bits(values, reference.fake_quantize(x, format, reference.measure(x), codes=expected))
     torch.testing.assert_close(got.codes.float().cpu(), expected.codes.float(), rtol=0, atol=0, equal_nan=True)
     assert same_bits(got.scales, expected.scales)
+    alone, source = reference.Codes.room_for(values, format), x.to(DEVICE, copy=True)
+    numerics.round_trip(source, format, codes=alone, codes_only=True)
+    assert same_bits(alone.codes.float(), got.codes.float())
+    assert same_bits(source, x)
 
 
 def test_strided_unaligned_and_in_place():

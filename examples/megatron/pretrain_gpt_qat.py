@@ -2,13 +2,15 @@
 
 Needs Megatron-Core 0.21, whose wheel ships `megatron.training`, and takes all of Megatron-LM's flags:
 
-    torchrun --nproc-per-node 2 examples/megatron/pretrain_gpt_qat.py --quant-recipe nvfp4 \\
+    torchrun --nproc-per-node 2 examples/megatron/pretrain_gpt_qat.py \\
+        --quant-recipe nvfp4 --quant-recalibrate-every 50 \\
         --num-layers 2 --hidden-size 128 --num-attention-heads 4 --seq-length 64 --max-position-embeddings 64 \\
         --tensor-model-parallel-size 2 --sequence-parallel --bf16 --no-gradient-accumulation-fusion \\
         --micro-batch-size 4 --global-batch-size 8 --train-iters 100 --lr 1e-3 --eval-iters 2 --eval-interval 50 \\
         --tokenizer-type NullTokenizer --vocab-size 256 --save run --load run --save-interval 50
 
-Run it again to resume. `--pretrained-checkpoint` starts from an unquantized model.
+Run it again to resume. That starts from random weights, whose scales need recalibrating as they grow. To start
+from an unquantized model, give `--pretrained-checkpoint` instead.
 """
 
 from functools import partial

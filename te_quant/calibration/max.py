@@ -29,8 +29,8 @@ def calibrate_max(model: Model, forward_loop: ForwardLoop | None) -> None:
         else:
             with _observing(model, observations), torch.no_grad():
                 forward_loop(model)
+    wait_for_weights(*(layer.module for layer in layers))
     for observer in observations.observers:
-        wait_for_weights(observer.layer.module)
         observer.see_weights()
     observations.reduce(peers.stage)
     with together(peers.pipeline):  # within a stage, all ranks now hold the same table

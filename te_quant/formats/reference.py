@@ -126,10 +126,12 @@ def fake_quantize(
     blocks: Tensor | None = None,
     in_place: bool = False,
     codes: Codes | None = None,
+    codes_only: bool = False,
 ) -> Tensor:
     """Round to the format and back. Several matrices come back as one stack.
 
-    NaN and infinity give NaN, as does everything whose scale they would set. `codes` is filled in too.
+    NaN and infinity give NaN, as does everything whose scale they would set. `codes` is filled in too;
+    with `codes_only`, nothing else is, and `x` comes back as it was.
     """
     one = x if isinstance(x, Tensor) else x[0]
     values, scales = split_into_blocks(x, format, whole, blocks)
@@ -138,6 +140,8 @@ def fake_quantize(
     if codes is not None:
         codes.codes.copy_(encoded.flatten()[: one.numel()].view(one.shape))
         codes.scales.copy_(scales.step.view(codes.scales.shape))
+    if codes_only:
+        return one
     result = decode(encoded, scales).add_(0.0).clamp_(-largest, largest)  # adding zero turns -0.0 into 0.0
     result = result.reshape(len(values), -1)[:, : one.numel()].to(one.dtype)
     if one is not x:

@@ -31,7 +31,7 @@ class Blocks(NamedTuple):
 
 
 MATMUL_BLOCKS = Blocks(128, 128, 64, warps=8, stages=3)
-WGRAD_BLOCKS = Blocks(128, 128, 32, warps=8, stages=3)
+WGRAD_BLOCKS = Blocks(128, 128, 64, warps=8, stages=3)
 
 
 @triton.jit

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from te_quant.formats import Format
 from te_quant.formats.reference import Codes, Matrices, largest_value
-from te_quant.kernels.launch import Launcher, is_aligned, locate, matrix_start
+from te_quant.kernels.launch import Launcher, locate, matrix_start
 from te_quant.kernels.rounding import Numerics, choose_step, decode, encode, extent_bits
 
 QUANTIZE_TILE = 2048
-EXPERIMENT = {}
 MEASURE_TILE = 16384
 LONGEST_ROW = 32768  # of those that one program can hold in registers
 
@@ -40,9 +39,8 @@ class Tiling(NamedTuple):
         constants.update(WIDTH=self.width, ROWS=self.rows, COLUMNS=self.columns)
         constants.update(PADDED_ROWS=padded[0], PADDED_COLUMNS=padded[1])
         warps = min(max(padded[0] * padded[1] // 1024, 4), 16)
-        # A large tile would take all of a multiprocessor's registers, and then nothing hides its loads.
+        # Such a tile would take all of a multiprocessor's registers, and then nothing hides its loads.
         registers = 64 if padded[0] * padded[1] == 16384 else None
-        warps, registers = EXPERIMENT.get(padded[0] * padded[1], (warps, registers)) if "F" in constants else (warps, None)
         return Launcher(kernel, constants, num_warps=warps, maxnreg=registers, enable_fp_fusion=False)
 
 
@@ -135,8 +133,9 @@ def fake_quantize_kernel(
     encoded = encode(x, step, below, F)
     if SHARING == "matrix" or blocks is not None:
         encoded += x - x  # NaN unless finite. A scale that was taken from x has seen to that already.
-    y = decode(encoded, step, LARGEST)
-    tl.store(result + matrix * rows * WIDTH + start + offsets, y.to(result.dtype.element_ty), mask)
+    if result is not None:
+        y = decode(encoded, step, LARGEST)
+        tl.store(result + matrix * rows * WIDTH + start + offsets, y.to(result.dtype.element_ty), mask)
     if codes is not None:
         tl.store(codes + start + offsets, encoded.to(codes.dtype.element_ty), mask)
         if SHARING == "row":
@@ -155,9 +154,9 @@ def _measure_plan(dtype: torch.dtype, width: int, per_row: bool, listed: bool) -
 
 @cache
 def _quantize_plan(
-    format: Format, dtype: torch.dtype, columns: int, listed: bool, given: bool, with_codes: bool
+    format: Format, dtype: torch.dtype, columns: int, listed: bool, given: bool, with_codes: bool, codes_only: bool
 ) -> tuple[Tiling, Launcher]:
-    """The flags say whether a table, block extents and room for codes are passed, which Triton compiles in."""
+    """The flags say which of the pointers are None, which Triton compiles in."""
     if format.block_shape:
         sharing, tiling = "tile", Tiling(columns, *format.block_shape)
     elif format.granularity == "tensor":
@@ -194,10 +193,11 @@ def fake_quantize(
     blocks: Tensor | None = None,
     in_place: bool = False,
     codes: Codes | None = None,
+    codes_only: bool = False,
 ) -> Tensor:
     first, table = locate(x)
     if isinstance(x, Tensor):
-        count, one, result = 1, x, first if in_place else torch.empty_like(first)
+        count, one, result = 1, x, first if in_place or codes_only else torch.empty_like(first)
     else:
         count, one, result = len(x), x[0], first.new_empty((len(x), *x[0].shape))
     columns = one.shape[-1]
@@ -205,7 +205,8 @@ def fake_quantize(
         width = format.block(1, columns)[1]
         if width > LONGEST_ROW:
             blocks = measure((first if table is None else torch.stack(tuple(x))).view(-1, width), per_row=True)
-    tiling, launch = _quantize_plan(format, first.dtype, columns, table is not None, blocks is not None, bool(codes))
-    rows = one.numel() // tiling.width
-    launch(tiling.grid(rows, count), first, table, result, whole, blocks, *codes or (None, None), rows)
-    return one.copy_(result) if in_place and not is_aligned(one) else result
+    flags = table is not None, blocks is not None, codes is not None, codes_only
+    tiling, launch = _quantize_plan(format, first.dtype, columns, *flags)
+    rows, values = one.numel() // tiling.width, None if codes_only else result
+    launch(tiling.grid(rows, count), first, table, values, whole, blocks, *codes or (None, None), rows)
+    return one.copy_(result) if in_place and first is not one else result

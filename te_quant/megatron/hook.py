@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         group.add_argument(f"--quant-{name}", nargs="+", metavar="PATTERN", help=meaning)
     group.add_argument("--quant-method", choices=list(METHODS), default="max", help="The calibration method.")
     group.add_argument("--quant-calibration-steps", type=int, default=8, help="Global batches to calibrate on.")
+    group.add_argument(
+        "--quant-recalibrate-every",
+        type=int,
+        metavar="N",
+        help="Calibrate again every N iterations, and before that whenever their number has doubled.",
+    )
     return parser
 
 
@@ -45,6 +52,7 @@ class QuantizationHook:
         recipe: None takes the checkpoint's, and trains unquantized if it has none.
         forward_loop: runs the list of wrapped chunks on calibration data.
         checkpoint: returns the folder of the saved step that the job is about to load, if any.
+        recalibrate: says before each training step whether to calibrate again first.
     """
 
     def __init__(
@@ -53,10 +61,12 @@ class QuantizationHook:
         forward_loop: ForwardLoop | None = None,
         checkpoint: Callable[[], str | os.PathLike[str] | None] = lambda: None,
         method: str = "max",
+        recalibrate: Callable[[], bool] = lambda: False,
     ) -> None:
         require_one_of("calibration method", method, METHODS)
         self.recipe = None if recipe is None else Recipe.of(recipe)
         self.forward_loop, self.checkpoint, self.method = forward_loop, checkpoint, method
+        self.recalibrate = recalibrate
         self._prepared = self._has_scales = False
         self._loading, self._reusing = ExitStack(), ExitStack()
 
@@ -85,6 +95,11 @@ class QuantizationHook:
     on_train_start = on_data_init_start
 
     def on_train_step_start(self, context: Any) -> None:
+        if self.recipe is not None and self.recalibrate():
+            METHODS[self.method](context.model, self.forward_loop)
+        self.on_eval_start(context)
+
+    def on_eval_start(self, context: Any) -> None:
         self._reusing.close()
         if self.recipe is not None:
             self._reusing.enter_context(reuse_weights(context.model))
@@ -92,7 +107,7 @@ class QuantizationHook:
     def on_train_step_end(self, context: Any) -> None:
         self._reusing.close()
 
-    on_eval_start = on_test_start = on_train_step_start
+    on_test_start = on_eval_start
     on_eval_end = on_test_end = on_train_end = on_train_step_end
 
 
@@ -104,52 +119,95 @@ def training_callbacks(
     options = {name: value for name, value in options.items() if value is not None}
     if args.te_quant_recipe is None and options:
         raise QuantizationError(f"--quant-{next(iter(options)).replace('_', '-')} needs --quant-recipe.")
-    if args.quant_calibration_steps < 1:
-        raise QuantizationError("--quant-calibration-steps must be at least 1.")
+    every = args.quant_recalibrate_every
+    if args.quant_calibration_steps < 1 or (every is not None and every < 1):
+        raise QuantizationError("--quant-calibration-steps and --quant-recalibrate-every must be at least 1.")
     recipe = args.te_quant_recipe and Recipe.from_argument(args.te_quant_recipe, **options)
     if recipe and config.checkpoint.ckpt_format != "torch_dist":
         raise QuantizationError("the recipe and the scales are saved with --ckpt-format torch_dist only.")
-    forward_loop = partial(_run_training_data, config, forward_step, datasets_provider, args.quant_calibration_steps)
-    hook = QuantizationHook(recipe, forward_loop, partial(_checkpoint_to_load, config), args.quant_method)
+    job = _Job(config, forward_step, datasets_provider, args.quant_calibration_steps, every)
+    checkpoint = partial(job.checkpoint_to_load, needs_weights=bool(recipe and recipe.is_calibrated and not every))
+    hook = QuantizationHook(recipe, job.run_training_data, checkpoint, args.quant_method, job.is_recalibration_due)
     config.model.pre_wrap_hooks.append(hook.pre_wrap)
     return [hook]
 
 
-def _checkpoint_to_load(config: Any) -> str | None:
-    """Ask Megatron, which weighs --load, --pretrained-checkpoint, --ckpt-step and non-persistent checkpoints."""
-    from megatron.training import checkpointing
+@dataclass
+class _Job:
+    """What the hook needs to know of a Megatron-LM job."""
 
-    if config.checkpoint.load is None and config.checkpoint.pretrained_checkpoint is None:
-        return None
-    folder, _ = checkpointing.resolve_checkpoint_load_dir(config.checkpoint, load_dir=config.checkpoint.load)
-    _, path, _, kind = checkpointing._load_base_checkpoint(folder, rank0=True)
-    return path if kind == checkpointing.CheckpointType.GLOBAL else None
+    config: Any
+    forward_step: Callable[..., Any]
+    datasets_provider: Callable[..., Any]
+    calibration_steps: int
+    recalibrate_every: int | None
+    datasets: dict[int, Any] = field(default_factory=dict)
 
+    def checkpoint_to_load(self, needs_weights: bool) -> str | None:
+        """Ask Megatron, which weighs --load, --pretrained-checkpoint, --ckpt-step and non-persistent checkpoints."""
+        from megatron.training import checkpointing
 
-def _run_training_data(
-    config: Any, forward_step: Callable[..., Any], datasets_provider: Callable[..., Any], steps: int, model: list[Any]
-) -> None:
-    """Run the batches that training will start with, from iterators of our own, so that it misses none."""
-    from megatron.core.num_microbatches_calculator import get_num_microbatches
-    from megatron.core.pipeline_parallel import get_forward_backward_func
-    from megatron.training import get_args, get_train_state
-    from megatron.training.training import build_train_valid_test_data_iterators
+        settings, path, kind = self.config.checkpoint, None, None
+        if settings.non_persistent_ckpt_type == "local":
+            raise QuantizationError("te_quant cannot read a recipe from local checkpoints; use global ones.")
+        if settings.load is not None or settings.pretrained_checkpoint is not None:
+            folder, _ = checkpointing.resolve_checkpoint_load_dir(settings, load_dir=settings.load)
+            _, path, _, kind = checkpointing._load_base_checkpoint(folder, rank0=True)
+        if kind is None and needs_weights:
+            raise QuantizationError(
+                "there is no checkpoint to load, and scales calibrated on random weights would soon clip everything; "
+                "pass --pretrained-checkpoint, or --quant-recalibrate-every 100, or a recipe with dynamic scales."
+            )
+        return path if kind == checkpointing.CheckpointType.GLOBAL else None
 
-    iterators = []
-    for stage in range(len(model)):
-        provider = datasets_provider
-        if len(model) > 1:
-            provider = partial(provider, vp_stage=stage)
-            vars(provider)["is_distributed"] = getattr(datasets_provider, "is_distributed", False)
-        iterators.append(build_train_valid_test_data_iterators(provider)[0])
-    remaining = (config.train.train_iters or steps) - get_train_state().iteration
-    for _ in range(max(min(steps, remaining), 1)):
-        get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=iterators if len(model) > 1 else iterators[0],
-            model=model,
-            num_microbatches=get_num_microbatches(),
-            seq_length=get_args().seq_length,
-            micro_batch_size=config.train.micro_batch_size,
-            forward_only=True,
-        )
+    def is_recalibration_due(self) -> bool:
+        """Activations grow fastest at the start. The iteration alone decides, so a resumed job does the same."""
+        from megatron.training import get_train_state
+
+        iteration, every = get_train_state().iteration, self.recalibrate_every
+        if not (every and iteration):
+            return False
+        return iteration % every == 0 if iteration >= every else iteration.bit_count() == 1
+
+    def run_training_data(self, model: list[Any]) -> None:
+        """Run the batches that training will take next, from iterators of our own, so that it misses none.
+
+        A job that only evaluates has no training data, and calibrates on its validation data.
+        """
+        from megatron.core.num_microbatches_calculator import get_num_microbatches
+        from megatron.core.pipeline_parallel import get_forward_backward_func
+        from megatron.core.rerun_state_machine import RerunMode, get_rerun_state_machine
+        from megatron.training import get_args, get_train_state
+
+        iterators = [self._iterator(stage if len(model) > 1 else None) for stage in range(len(model))]
+        remaining = (self.config.train.train_iters or 0) - get_train_state().iteration
+        if self.config.validation.skip_train:
+            remaining = self.config.validation.eval_iters
+        reruns = get_rerun_state_machine()  # a loss function may consult it, which is an error outside a step
+        mode = reruns.get_mode()
+        reruns.set_mode(RerunMode.DISABLED)
+        try:
+            for _ in range(max(min(self.calibration_steps, remaining), 1)):
+                get_forward_backward_func()(
+                    forward_step_func=self.forward_step,
+                    data_iterator=iterators if len(model) > 1 else iterators[0],
+                    model=model,
+                    num_microbatches=get_num_microbatches(),
+                    seq_length=get_args().seq_length,
+                    micro_batch_size=self.config.train.micro_batch_size,
+                    forward_only=True,
+                )
+        finally:
+            reruns.set_mode(mode)
+
+    def _iterator(self, stage: int | None) -> Any:
+        from megatron.training.training import build_train_valid_test_data_iterators
+
+        def provider(samples: Any) -> Any:
+            if (key := stage or 0) not in self.datasets:
+                self.datasets[key] = self.datasets_provider(samples, **({} if stage is None else {"vp_stage": stage}))
+            return self.datasets[key]
+
+        vars(provider)["is_distributed"] = getattr(self.datasets_provider, "is_distributed", False)
+        training, validation, _ = build_train_valid_test_data_iterators(provider)
+        return validation if self.config.validation.skip_train else training

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from te_quant.patches.layer import Layer
 from te_quant.structure import Place, is_a
@@ -18,9 +18,6 @@ class Attention(Layer):
             and place.parent is not None
             and is_a(place.parent.module, "megatron.Attention")
         )
-
-    def source(self) -> nn.Module:
-        return self.place.inside("megatron.Attention")
 
     def weights(self) -> None:
         return None

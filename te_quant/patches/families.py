@@ -29,6 +29,7 @@ _BYPASSES = {
     "megatron.TEFusedMLP": _OP_FUSER,
     "megatron.FusedSharedExpertMLP": _OP_FUSER,
     "megatron.InferenceGroupedMLP": _INFERENCE,
+    "megatron.HyperConnectionModule": "Megatron's hyper-connections read its weight directly; turn them off",
     "megatron.GroupedMLP": "the legacy GroupedMLP has no linear layers; turn moe_use_legacy_grouped_gemm off",
     "transformer_engine.LayerNormMLP": "te.LayerNormMLP is not supported; use te.LayerNormLinear and te.Linear",
     "transformers.Conv1D": "Conv1D is not supported; use nn.Linear",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_quant.formats import Format
 from te_quant.formats.reference import Codes
-from te_quant.patches.te_releases import fp8_caster
+from te_quant.patches.te_releases import fp8_classes
 from te_quant.quantizer import QuantizedWeight, Quantizers
 
 SMALLEST_PRODUCT = 2**32
@@ -46,9 +46,14 @@ def input_codes(quantizers: Quantizers, weight: QuantizedWeight | None, x: Tenso
     return Codes.room_for(x, format)
 
 
+def is_te(gemm: Any) -> bool:
+    """Whether no other library, such as Megatron in its batch-invariant mode, has replaced TE's GEMM."""
+    return gemm.__module__.startswith("transformer_engine.")
+
+
 def is_plain(gemm: Any, options: dict[str, Any]) -> bool:
     """Whether this is TE 2's own GEMM, with no communication overlapped inside it."""
-    return "out_dtype" in options and options.get("ub") is None and gemm.__module__.startswith("transformer_engine.")
+    return "out_dtype" in options and options.get("ub") is None and is_te(gemm)
 
 
 def fprop(x: Tensor, codes: Codes, weight: Codes, bias: Tensor | None) -> Tensor:
@@ -60,42 +65,24 @@ def fprop(x: Tensor, codes: Codes, weight: Codes, bias: Tensor | None) -> Tensor
     return y.view(*x.shape[:-1], -1).detach()
 
 
-class Gradients:
-    """Both backward GEMMs in FP8, with the output gradient in E5M2 under a scale of its own.
+def has_fp8_gradients(quantizers: Quantizers, dtype: torch.dtype) -> bool:
+    """Not in FP16: E5M2 saturates, which would hide an overflow from loss scaling."""
+    operands = quantizers.formats.get("weight"), quantizers.formats.get("input")
+    return quantizers.fp8_gradients and dtype == torch.bfloat16 and operands == _PER_TENSOR
 
-    TE casts and multiplies, because its GEMM can add to `main_grad` and PyTorch's cannot. The weight
-    and the saved input are on the E4M3 grid already, so casting them gives their codes back.
-    """
 
-    def __init__(self, weight: QuantizedWeight, x: Codes) -> None:
-        self.weight, self.input_scale = weight, x.scales
-        self._output: tuple[Tensor, Any] | None = None
+def cast_gradient(dy: Tensor) -> Any:
+    """`dy` and its transpose in E5M2, under a scale of its own, as TE's GEMM takes them."""
+    _, caster_class, types = fp8_classes()
+    caster = caster_class(types.kFloat8E5M2, dy.device)
+    caster.internal = True  # a plain object and not a tensor subclass, which is slow to make
+    return caster(dy)
 
-    @staticmethod
-    def wanted(quantizers: Quantizers, dtype: torch.dtype) -> bool:
-        """Not in FP16: E5M2 saturates, which would hide an overflow from loss scaling."""
-        formats = quantizers.formats
-        return (
-            quantizers.fp8_gradients
-            and dtype == torch.bfloat16
-            and (formats["weight"], formats["input"]) == _PER_TENSOR
-        )
 
-    def _cast_output(self, dy: Tensor) -> Any:
-        if self._output is None or self._output[0] is not dy:
-            self._output = dy, fp8_caster(dy.device)(dy)
-        return self._output[1]
-
-    def dgrad(self, gemm: Any, dy: Tensor, *args: Any, **options: Any) -> Any:
-        weight = self.weight.derived("transposed", lambda: self._cast_weight(dy.device))
-        return gemm(weight, self._cast_output(dy), *args, **options)
-
-    def _cast_weight(self, device: torch.device) -> Any:
-        return fp8_caster(device, self.weight.codes().scales)(self.weight.value())
-
-    def wgrad(self, gemm: Any, x: Tensor, dy: Tensor, *args: Any, bias: Tensor | None = None, **options: Any) -> Any:
-        grad, _, *others = gemm(fp8_caster(x.device, self.input_scale)(x), self._cast_output(dy), *args, **options)
-        return grad, None if bias is None else dy.flatten(0, -2).sum(0), *others
-
-    def finish(self) -> None:
-        self._output = None
+def with_transpose(codes: Codes) -> Any:
+    """E4M3 codes and their transpose, as TE's GEMM takes them."""
+    storage_class, _, types = fp8_classes()
+    data, scale = codes.codes.view(torch.uint8), codes.scales.view(1)
+    storage = storage_class(data=data, fp8_scale_inv=scale, fp8_dtype=types.kFloat8E4M3)
+    storage.update_usage(rowwise_usage=True, columnwise_usage=True)
+    return storage

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from te_quant.collectives import Groups, spanning
 from te_quant.errors import QuantizationError
@@ -35,6 +36,7 @@ class Layer(Site):
         self.idle_experts: tuple[int, ...] = ()
         self.split = self.find_split()
         self._overrides: list[Override] = []
+        self._tripwire: RemovableHandle | None = None
         quantizers.site = self
 
     # What a family says
@@ -110,6 +112,9 @@ class Layer(Site):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.forward)(*args, **kwargs)
+        if self._tripwire is not None:
+            self._tripwire.remove()
+            self._tripwire = None
         switches = self.switches
         if not switches.enabled:
             return self.plain(*args, **kwargs)
@@ -134,8 +139,8 @@ class Layer(Site):
         return self._overrides[-1]
 
     def source(self) -> nn.Module:
-        """The module whose weights this layer's scales depend on most directly."""
-        return self.module
+        """The module whose weights this layer's scales depend on most directly: its parent, if it has none."""
+        return self.place.parent.module if self.place.parent and self.weights() is None else self.module
 
     def device(self) -> torch.device:
         devices = (parameter.device for parameter in self.source().parameters() if not parameter.is_meta)
@@ -145,6 +150,15 @@ class Layer(Site):
         self.module.add_module(CHILD, self.quantizers.to(self.device()).train(self.module.training))
         self.plain = self.override(self.module, "forward", self.forward)
         self._load_hook = self.source().register_load_state_dict_pre_hook(self._before_load)
+        weight = self.module._parameters.get("weight")
+        self._tripwire = weight.register_hook(self._bypassed) if weight is not None and weight.requires_grad else None
+
+    def _bypassed(self, grad: Tensor) -> None:
+        """Called if the weight gets a gradient before the layer has ever run."""
+        raise QuantizationError(
+            f"{self.name}: the model reads its weight without calling it, so it would train unquantized; "
+            "call the layer, or skip it."
+        )
 
     def _before_load(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *details: Any) -> None:
         if any(prefix + name in state_dict for name, _ in module.named_parameters()):
@@ -154,7 +168,8 @@ class Layer(Site):
     def detach(self) -> None:
         self.switches.enabled = False
         self.switches.forget_weight()
-        self._load_hook.remove()
+        for hook in filter(None, (self._load_hook, self._tripwire)):
+            hook.remove()
         while self._overrides:
             self._overrides.pop().undo()
         for other in self.fused:

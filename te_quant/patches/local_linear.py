@@ -28,8 +28,8 @@ class LocalLinear(ParallelLayer):
     def refusal(self) -> str | None:
         if not hasattr(self.module, "_forward_impl"):
             return "it has no _forward_impl through which to reach its GEMM; upgrade its library"
-        if getattr(self.module, "embedding_activation_buffer", None) is not None and "input" in self.quantizers.formats:
-            return "its weight gradient would use the unquantized input; turn defer_embedding_wgrad_compute off"
+        if getattr(self.module, "embedding_activation_buffer", None) is not None:
+            return "its weight gradient is computed outside the layer; turn defer_embedding_wgrad_compute off"
         return None
 
     def attach(self) -> None:

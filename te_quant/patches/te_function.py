@@ -5,42 +5,17 @@ offloading are untouched. It is handed a quantized input, which it saves for wgr
 dgrad GEMMs are handed the quantized weight. That is the straight-through estimator.
 """
 
-from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
 
 from te_quant.errors import QuantizationError
-from te_quant.formats.reference import Codes
-from te_quant.patches import fp8_gemm
 from te_quant.patches.swap import Current, Swap, once
+from te_quant.patches.te_pass import FPROP, Pass
 from te_quant.patches.te_releases import Layout, layout
-from te_quant.quantizer import QuantizedWeight, Quantizers
-
-FPROP, DGRAD, WGRAD = "TN", "NN", "NT"
-
-
-@dataclass(slots=True)
-class Pass:
-    """One forward or backward pass through a TE function, and the GEMM whose weight it replaces.
-
-    Recomputation can run other layers' forward passes inside a backward pass. They find `gemm` set
-    to dgrad, and are left alone.
-    """
-
-    quantizers: Quantizers
-    weight: QuantizedWeight | None
-    gemm: str
-    path: str | None = None
-    norm_output: Tensor | None = None
-    input_codes: Codes | None = None
-    gradients: fp8_gemm.Gradients | None = None
-
-    def quantize_input(self, x: Tensor, in_place: bool) -> Tensor:
-        self.input_codes = fp8_gemm.input_codes(self.quantizers, self.weight, x)
-        return self.quantizers.activation("input", x, in_place, self.input_codes)
+from te_quant.quantizer import Quantizers
 
 
 def refuse_fp8_autocast(te: Layout, quantizers: Quantizers) -> None:
@@ -72,7 +47,7 @@ def _quantized_function(te: Layout, operands: Swap[Pass], original: Any, current
             return original.forward(ctx, *args)
         refuse_fp8_autocast(te, quantizers)
         weights = list(takewhile(_is_matrix, args[te.weight :])) if grouped else args[te.weight]
-        this = Pass(quantizers, quantizers.weight(weights), FPROP)
+        this = Pass(quantizers, quantizers.weight(weights))
         if te.norm is None:
             x = args[te.input]
             if (quantized := this.quantize_input(x, in_place=False)) is not x:
@@ -87,7 +62,7 @@ def _quantized_function(te: Layout, operands: Swap[Pass], original: Any, current
             )
         quantizers.switches.path = this.path
         if ctx is not None and this.weight is not None:
-            ctx.quantized_pass = Pass(quantizers, this.weight, DGRAD, gradients=this.gradients)
+            ctx.start_backward = this.backward()
         if not isinstance(result, tuple):
             return quantizers.activation("output", result)
         output, *others = result
@@ -96,14 +71,10 @@ def _quantized_function(te: Layout, operands: Swap[Pass], original: Any, current
         return quantizers.activation("output", output), *others
 
     def backward(ctx: Any, *grads: Any) -> Any:
-        this = getattr(ctx, "quantized_pass", None)
-        if this is None:
+        if not hasattr(ctx, "start_backward"):
             return original.backward(ctx, *grads)
-        with operands(this):
-            result = original.backward(ctx, *grads)
-        if this.gradients is not None:
-            this.gradients.finish()
-        return result
+        with operands(ctx.start_backward()):
+            return original.backward(ctx, *grads)
 
     # A subclass, because TE reaches its own helpers through the name that this replaces.
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -115,38 +86,11 @@ def _is_matrix(x: Tensor | None) -> bool:
 
 
 def _quantized_gemm(original: Any, current: Current[Pass]) -> Any:
-    def gemm(first: Any, *args: Any, **options: Any) -> Any:
+    def gemm(*args: Any, **options: Any) -> Any:
         this = current.value
-        if this is None:
-            return original(first, *args, **options)
-        layout = options.get("layout", FPROP)
-        if this.gradients is not None and layout != FPROP and fp8_gemm.is_plain(original, options):
-            if layout == WGRAD:
-                return this.gradients.wgrad(original, first, *args, **options)
-            return this.gradients.dgrad(original, *args, **options)
-        if layout == this.gemm:
-            this.path = "Transformer Engine"
-            on_codes = this.input_codes is not None and fp8_gemm.is_plain(original, options)
-            if on_codes and (output := _multiply_codes(this, args[0], options)) is not None:
-                return output, None, None, None
-            if this.weight is not None:  # under autocast, TE has cast the weight
-                value = this.weight.value()
-                first = value.to(first.dtype) if isinstance(first, Tensor) else list(value.to(first[0].dtype))
-        return original(first, *args, **options)
+        return original(*args, **options) if this is None else this.gemm(original, *args, **options)
 
-    return gemm
-
-
-def _multiply_codes(this: Pass, x: Tensor, options: dict[str, Any]) -> Tensor | None:
-    if this.input_codes is not None and this.input_codes.codes.numel() != x.numel():
-        # TE has gathered the quantized input. Quantizing that changes no value, and gives all ranks' codes.
-        this.quantize_input(x, in_place=True)
-    if this.input_codes is None or this.weight is None or options["out_dtype"] != x.dtype:
-        return None
-    this.path = "FP8 GEMM"
-    if fp8_gemm.Gradients.wanted(this.quantizers, x.dtype):
-        this.path, this.gradients = "FP8 GEMMs in both passes", fp8_gemm.Gradients(this.weight, this.input_codes)
-    return fp8_gemm.fprop(x, this.input_codes, this.weight.codes(), options.get("bias"))
+    return wraps(original)(gemm)
 
 
 def _quantized_norm(original: Any, current: Current[Pass]) -> Any:
@@ -155,7 +99,7 @@ def _quantized_norm(original: Any, current: Current[Pass]) -> Any:
     def norm(*args: Any, **kwargs: Any) -> Any:
         this = current.value
         output, *statistics = original(*args, **kwargs)
-        if this is not None and this.gemm == FPROP:
+        if this is not None and this.layout == FPROP:
             if this.quantizers.site.may_return_norm_output():
                 this.norm_output = output.clone()
             # In place, because in 1.x this may be the communication buffer.

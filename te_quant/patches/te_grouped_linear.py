@@ -9,14 +9,13 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from te_quant.numerics import uses_triton
+from te_quant.patches.direct import Weights, is_ordinary
 from te_quant.patches.swap import Current, Swap, once
 from te_quant.patches.te_function import function_target, refuse_fp8_autocast
 from te_quant.patches.te_linear import TELinear
-from te_quant.patches.te_releases import delays_wgrad, has_single_grouped_weight, layout, offloads_activations
+from te_quant.patches.te_releases import has_single_grouped_weight, layout
 from te_quant.quantizer import Quantizers
 
 Splits = Tensor | list[int]
@@ -27,7 +26,7 @@ LARGEST_PRODUCT = 2**32
 
 @once
 def _swap() -> Swap[Quantizers]:
-    module_class = layout("_GroupedLinear").namespace.GroupedLinear
+    module_class = layout("_GroupedLinear").module_class
     return Swap(function_target("_GroupedLinear"), (module_class, "forward", _quantized_forward))
 
 
@@ -79,15 +78,8 @@ def _quantized_forward(original: Any, current: Current[Quantizers]) -> Any:
         from te_quant.patches.grouped_function import grouped_forward
 
         biases = _parameters(module, "bias") if module.use_bias else []
-        output = grouped_forward(
-            quantizers,
-            inp,
-            m_splits,
-            _parameters(module, "weight"),
-            biases if module.apply_bias else [],
-            fused=module.fuse_wgrad_accumulation,
-            overwrite=bool(is_first_microbatch),
-        )
+        weights = Weights.of(module, _parameters(module, "weight"), is_first_microbatch)
+        output = grouped_forward(quantizers, inp, m_splits, weights, biases if module.apply_bias else [])
         quantizers.switches.path = "grouped Triton GEMM"
         if module.return_bias:
             return output, biases or [getattr(module, name) for name in _names("bias", module.num_gemms)]
@@ -97,20 +89,8 @@ def _quantized_forward(original: Any, current: Current[Quantizers]) -> Any:
 
 
 def _takes_one_launch(module: Any, x: Tensor, splits: Splits | Sequence[int]) -> bool:
-    """Whether our kernels serve this call. Malformed calls go to TE too, which knows how to word the error."""
-    if not uses_triton(x) or x.dtype not in (torch.bfloat16, torch.float16) or torch.is_autocast_enabled():
-        return False
-    if has_single_grouped_weight(module) or delays_wgrad(module) or offloads_activations():
-        return False
-    weight = module._parameters["weight0"]
-    if type(weight) is not torch.nn.Parameter or hasattr(weight, "__fsdp_param__") or hasattr(weight, "zero_out_wgrad"):
-        return False
-    if (weight.dtype, weight.device, weight.shape[1], module.num_gemms) != (
-        x.dtype,
-        x.device,
-        x.shape[-1],
-        len(splits),
-    ):
+    weight = module._parameters.get("weight0")
+    if not is_ordinary(module, x, weight) or has_single_grouped_weight(module) or len(splits) != module.num_gemms:
         return False
     if isinstance(splits, Tensor):
         if not splits.is_cpu:

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from te_quant.patches.dense_function import forward_target
 from te_quant.patches.swap import Swap, once
 from te_quant.patches.te_function import function_target
 from te_quant.patches.te_linear import TELinear
@@ -11,7 +12,7 @@ from te_quant.quantizer import Quantizers
 
 @once
 def _swap() -> Swap[Quantizers]:
-    return Swap(function_target("_LayerNormLinear"))
+    return Swap(function_target("_LayerNormLinear"), forward_target("_LayerNormLinear"))
 
 
 def layernorm_linear(quantizers: Quantizers) -> AbstractContextManager[Quantizers]:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from te_quant.patches.dense_function import forward_target
 from te_quant.patches.layer import ParallelLayer
 from te_quant.patches.swap import Swap, once
 from te_quant.patches.te_function import function_target
@@ -14,7 +15,7 @@ from te_quant.quantizer import Quantizers
 
 @once
 def _swap() -> Swap[Quantizers]:
-    return Swap(function_target("_Linear"))
+    return Swap(function_target("_Linear"), forward_target("_Linear"))
 
 
 def linear(quantizers: Quantizers) -> AbstractContextManager[Quantizers]:

@@ -2,10 +2,11 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from te_quant.errors import QuantizationError
 from te_quant.patches.swap import once
@@ -26,6 +27,12 @@ class Layout:
     """For grouped layers, where the weights begin. Biases follow them, or nothing does."""
     gemm: tuple[Any, str]
     norm: tuple[Any, str] | None
+    has_plain_kernels: bool
+    """Whether the dense GEMM and the norms can be called as `dense_function` does, which is from 2.10 on."""
+
+    @property
+    def module_class(self) -> Any:
+        return getattr(self.namespace, self.function[1:])
 
     def in_fp8_autocast(self) -> bool:
         return self.namespace.FP8GlobalStateManager.is_fp8_enabled()
@@ -61,34 +68,45 @@ def layout(function: str) -> Layout:
     norm = None
     if function == "_LayerNormLinear":
         norm = find((namespace, "apply_normalization"), (namespace, "_apply_normalization"))
-    return Layout(namespace, function, names.index("inp"), names.index(weight), gemm, norm)
+    plain = gemm[1] == "general_gemm" and "workspace" not in inspect.signature(getattr(*gemm)).parameters
+    return Layout(namespace, function, names.index("inp"), names.index(weight), gemm, norm, plain)
 
 
 def delays_wgrad(module: Any) -> bool:
-    store = getattr(module, "wgrad_store", None)  # from 2.3
+    store = vars(module).get("wgrad_store")  # from 2.3
     return store is not None and bool(store.delay_wgrad_compute())
 
 
 def offloads_activations() -> bool:
-    return bool(import_module("transformer_engine.pytorch.cpu_offload").is_cpu_offload_enabled())
+    return bool(layout("_Linear").namespace.is_cpu_offload_enabled())
 
 
 def has_single_grouped_weight(module: Any) -> bool:
     return getattr(module, "single_grouped_weight", False) or getattr(module, "single_grouped_bias", False)  # from 2.14
 
 
-def fp8_caster(device: torch.device, scale: torch.Tensor | None = None) -> Any:
-    """TE's cast of a tensor and its transpose: to E4M3 under `scale`, or without one to E5M2 under its own."""
-    tensors, types = (
-        import_module("transformer_engine.pytorch.tensor.float8_tensor"),
-        layout("_Linear").namespace.tex.DType,
-    )
-    if not hasattr(tensors, "Float8CurrentScalingQuantizer"):
-        raise QuantizationError("fp8_gradients needs Transformer Engine 2.2 or later.")
-    if scale is None:
-        caster = tensors.Float8CurrentScalingQuantizer(types.kFloat8E5M2, device)
+@cache
+def fp8_classes() -> tuple[Any, Any, Any]:
+    """TE's holder of FP8 data, its cast with a dynamic scale, and its enum of types."""
+    if (holder := getattr(import_module("transformer_engine.pytorch"), "Float8TensorStorage", None)) is None:
+        raise QuantizationError("fp8_gradients needs Transformer Engine 2.9 or later.")
+    tensors = import_module("transformer_engine.pytorch.tensor.float8_tensor")
+    return holder, tensors.Float8CurrentScalingQuantizer, layout("_Linear").namespace.tex.DType
+
+
+def norm_forward(te: Layout, module: Any, x: Tensor, gain: Tensor, shift: Tensor | None) -> tuple[Tensor, ...]:
+    """The output, the mean and the reciprocal deviation. Only where `te.has_plain_kernels`."""
+    settings = x.dtype, module.normalization, module.fwd_ln_sm_margin, module.zero_centered_gamma
+    y, *statistics = te.namespace.apply_normalization(x.flatten(0, -2), None, gain, shift, module.eps, None, *settings)
+    return y.view(x.shape), *statistics
+
+
+def norm_backward(te: Layout, module: Any, dy: Any, x: Tensor, gain: Tensor, mean: Tensor, rsigma: Tensor) -> tuple:
+    """The gradients of the input, the gain and the shift."""
+    tex, rows = te.namespace.tex, (dy.flatten(0, -2), x.flatten(0, -2))
+    settings = gain, module.bwd_ln_sm_margin, module.zero_centered_gamma
+    if module.normalization == "RMSNorm":
+        (dx, dgain), dshift = tex.rmsnorm_bwd(*rows, rsigma, *settings), None
     else:
-        multiplier = scale.reciprocal().view(1)
-        caster = tensors.Float8Quantizer(multiplier, torch.empty_like(multiplier), types.kFloat8E4M3)
-    caster.internal = True  # a plain object and not a tensor subclass, which is slow to make
-    return caster
+        dx, dgain, dshift = tex.layernorm_bwd(*rows, mean, rsigma, *settings)
+    return dx.view(x.shape), dgain, dshift

@@ -130,12 +130,13 @@ def test_resuming_is_bit_for_bit(kind, layout, recipe, folder):
 
 
 @pytest.mark.parametrize("how", ["loading_from", "lenient"])
-def test_an_unquantized_checkpoint_loads_into_a_prepared_model_and_no_old_scale_remains(how, folder):
-    source = build("moe", Layout(ep=2))
+@pytest.mark.parametrize(("kind", "layout"), [("moe", Layout(ep=2)), ("tied", Layout())], ids=["moe", "tied"])
+def test_an_unquantized_checkpoint_loads_into_a_prepared_model_and_no_old_scale_remains(kind, layout, how, folder):
+    source = build(kind, layout)
     path = saved(source, folder)
     expected = models.loss(tq.quantize(source, NVFP4, forward_loop))
     assert read_recipe(path) is None
-    model = tq.quantize(build("moe", Layout(ep=2), seed=1), NVFP4, forward_loop)
+    model = tq.quantize(build(kind, layout, seed=1), NVFP4, forward_loop)
     choose_scales(model)
     if how == "loading_from":
         load(path, model)

@@ -110,6 +110,13 @@ def test_fused_weight_gradients_equal_unfused_ones(kind):
     assert worst(max(map(relative_error, *results))) < 1e-5
 
 
+@contextmanager
+def reporting_before_the_optimizer_steps(model):
+    with tq.reuse_weights(model):
+        yield
+    tq.report(model)
+
+
 @pytest.mark.parametrize("kind", ["moe", "mla"])
 def test_overlapped_parameter_gather_never_leaves_a_stale_weight(kind):
     results = []
@@ -118,7 +125,7 @@ def test_overlapped_parameter_gather_never_leaves_a_stale_weight(kind):
         optimizer = build_optimizer(model, lr=0.01)
         tq.quantize(model, "nvfp4", forward_loop)
         for seed in range(3):
-            train_step(model, optimizer, batch(seed), 1, tq.reuse_weights(model))
+            train_step(model, optimizer, batch(seed), 1, reporting_before_the_optimizer_steps(model))
         with tq.weight_access(model):
             results.append([parameter.clone() for parameter in models.parameters(model)])
     assert all_equal(*results)
@@ -214,6 +221,21 @@ def test_a_recipe_that_does_not_fit_is_refused_on_all_ranks(layout, recipe, mess
         tq.prepare(build("dense", layout), recipe)
 
 
+def test_a_rank_that_fails_waits_for_nobody_and_its_peers_learn_why():
+    """The second rank fails before it joins the model's collectives, so the first loses its connection."""
+
+    def forward_loop(model):
+        if RANK == 1:
+            raise KeyError("no such batch")
+        everywhere(True)  # the second rank joins this only after `quantize` has raised there
+        raise RuntimeError("connection closed")
+
+    with pytest.raises((KeyError, RuntimeError), match="no such batch"):
+        tq.quantize(build("tied", Layout(tp=2)), "nvfp4", forward_loop)
+    if RANK == 1:
+        everywhere(True)
+
+
 def test_megatrons_op_fuser_is_refused():
     chunks = build("moe")
     chunks[0].decoder.layers[1].mlp.experts._with_fused_impl = True
@@ -221,18 +243,31 @@ def test_megatrons_op_fuser_is_refused():
         tq.prepare(chunks, "nvfp4")
 
 
-def test_process_groups_may_be_rebuilt_after_prepare():
-    chunks = tq.quantize(build("tied", Layout(tp=2)), "nvfp4", forward_loop)
-    expected, old = models.quantized_weights(chunks), parallel_state.get_tensor_model_parallel_group()
-    new = dist.new_group()
-    for module in chunks[0].modules():
-        for holder in (module, getattr(module, "pg_collection", module)):
-            vars(holder).update({name: new for name, value in vars(holder).items() if value is old})
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-        rebuilt = models.quantized_weights(tq.calibrate(chunks, forward_loop))
-    ours = {call.args[2] for call in all_reduce.call_args_list if call.args[0].dtype == torch.int32}
-    assert everywhere(ours == {new})
-    assert all_equal(rebuilt, expected)
+class Proxy(dist.ProcessGroup):
+    """What RL frameworks hand out, so that they can free NCCL's memory while an inference engine runs."""
+
+    def __init__(self):
+        super().__init__(RANK, dist.get_world_size())
+        self.inner = dist.new_group()
+
+
+def test_process_groups_may_be_destroyed_and_rebuilt(monkeypatch):
+    def unwrapping(function):
+        inner = lambda x: x.inner if isinstance(x, Proxy) else x  # noqa: E731
+        return lambda *args, **kwargs: function(*map(inner, args), **{key: inner(x) for key, x in kwargs.items()})
+
+    for name in ("all_reduce", "get_backend", "get_process_group_ranks"):
+        monkeypatch.setattr(dist, name, unwrapping(getattr(dist, name)))
+    chunks = tq.quantize(build("tied", Layout(tp=2)), "nvfp4a16")
+    expected, group = models.quantized_weights(chunks), parallel_state.get_tensor_model_parallel_group()
+    for replacement in (Proxy(), dist.new_group(), Proxy()):
+        for module in chunks[0].modules():
+            for holder in (module, getattr(module, "pg_collection", module)):
+                vars(holder).update({name: replacement for name, value in vars(holder).items() if value is group})
+        assert all_equal(models.quantized_weights(tq.calibrate(chunks)), expected)
+        tq.prepare(tq.remove(chunks), "nvfp4a16")
+        group = replacement
+        dist.destroy_process_group(getattr(group, "inner", group))
 
 
 def check_sharded_mlp(column, row, call):
@@ -286,7 +321,7 @@ def test_fp8_gemms_run_inside_sequence_parallel_communication(preset, fp8_gemms)
     x = (torch.randn(16, 2, 64, device=RUNTIME.device) * (RANK + 1)).bfloat16().requires_grad_()
     tq.quantize(column, preset, lambda column: column(x))
     results = []
-    for path in ("FP8 GEMM", "Transformer Engine"):
+    for path in ("FP8 GEMM", "Transformer Engine's GEMM"):
         with nullcontext() if path == "FP8 GEMM" else mock.patch.object(fp8_gemm, "SMALLEST_PRODUCT", 2**60):
             y, normalized = column(x)
         assert everywhere(tq.report(column).layers[0].path == path)
@@ -300,7 +335,7 @@ def test_grouped_triton_gemms_give_the_gradients_of_te_under_ddp(overlap, triton
     chunks = build("moe", Layout(ep=2), params_dtype=torch.float16, num_layers=1, moe_permute_fusion=False)
     model = tq.quantize(wrap(chunks, overlap_grad_reduce=overlap), Recipe.preset("w8a16", only=["experts"]))
     results = []
-    for path in ("grouped Triton GEMM", "Transformer Engine"):
+    for path in ("grouped Triton GEMM", "Transformer Engine's GEMM"):
         results.append(models.gradients(model, 0)[1])
         assert everywhere({layer.path for layer in tq.report(model) if layer.formats} == {path})
         monkeypatch.setattr(te_grouped_linear, "LARGEST_PRODUCT", -1)

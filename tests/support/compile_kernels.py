@@ -50,7 +50,8 @@ def main():
         for format in FORMATS:
             numerics.round_trip(x, format)
         for format in FP8_OPERANDS:
-            numerics.round_trip(x, format, codes=Codes.room_for(x, format))
+            for codes_only in (False, True):
+                numerics.round_trip(x, format, codes=Codes.room_for(x, format), codes_only=codes_only)
         for tensors in (x.half(), x.float(), [x, x]):
             numerics.round_trip(tensors, FORMATS[3], torch.zeros(2 * len(tensors) + 1)[1:])
             numerics.round_trip(tensors, FORMATS[2], None, numerics.measure(tensors, per_row=True))

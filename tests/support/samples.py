@@ -46,5 +46,7 @@ def same_bits(a, b):
 
 
 def relative_error(got, expected):
+    """Infinite for NaN, which `max` would otherwise pass over."""
     expected = expected.detach().double().cpu()
-    return float((got.detach().double().cpu() - expected).norm() / expected.norm().clamp(min=1e-30))
+    error = (got.detach().double().cpu() - expected).norm() / expected.norm().clamp(min=1e-30)
+    return float(error.nan_to_num(float("inf")))

@@ -13,14 +13,15 @@ from tests.te.test_layers import RECOMPUTE
 
 kinds = pytest.mark.parametrize("kind", ["linear", "norm"])
 pytestmark = [
-    pytest.mark.usefixtures("fp8_gemms"),
+    pytest.mark.usefixtures("fp8_gemms", "route"),
+    pytest.mark.parametrize("through", ["te", "ours"]),
     pytest.mark.filterwarnings("ignore"),
     pytest.mark.skipif(transformer_engine.__version__.startswith("1."), reason="needs Transformer Engine 2"),
 ]
 
 
 def path(case):
-    return tq.report(case.module).layers[0].path
+    return tq.report(case.module).layers[0].path.removesuffix(", called directly")
 
 
 @pytest.mark.parametrize("reuse", [False, True])
@@ -30,7 +31,7 @@ def path(case):
     ids=str,
 )
 @kinds
-def test_forward_on_codes_with_straight_through_gradients(kind, preset, dtype, reuse):
+def test_forward_on_codes_with_straight_through_gradients(kind, preset, dtype, reuse, through):
     case = Case(kind, dtype, shape=(256, 512), fused=reuse, bias=reuse).quantize(preset)
     with tq.reuse_weights(case.module) if reuse else nullcontext():
         y = case.run_and_check()
@@ -40,7 +41,7 @@ def test_forward_on_codes_with_straight_through_gradients(kind, preset, dtype, r
 
 
 @pytest.mark.parametrize("preset", ["fp8", "fp8-dynamic", "fp8-block"])
-def test_nan_reaches_the_output(preset):
+def test_nan_reaches_the_output(preset, through):
     case = Case("linear", torch.bfloat16, shape=(256, 512)).quantize(preset)
     case.x.data[0, 0, 0] = float("inf")
     assert case()[0, 0].isnan().all()
@@ -48,24 +49,24 @@ def test_nan_reaches_the_output(preset):
 
 
 @pytest.mark.parametrize(("preset", "shape"), [("fp8", (24, 256)), ("fp8-block", (160, 256)), ("mxfp8", (256, 512))])
-def test_other_shapes_and_formats_keep_the_16_bit_gemm(preset, shape):
+def test_other_shapes_and_formats_keep_the_16_bit_gemm(preset, shape, through):
     case = Case("linear", torch.bfloat16, shape=shape).quantize(preset)
     case.run_and_check()
-    assert path(case) == "Transformer Engine"
+    assert path(case) == "Transformer Engine's GEMM"
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
 @kinds
-def test_fp8_gradients_round_the_output_gradient_to_e5m2(kind, fused, recompute):
+def test_fp8_gradients_round_the_output_gradient_to_e5m2(kind, fused, recompute, through):
     case = Case(kind, torch.bfloat16, fused=fused).quantize(tq.Recipe.preset("fp8", fp8_gradients=True))
     case.dy.view(-1)[0] = 7  # a power-of-two scale, under which TE's multiplication is our division
     with tq.reuse_weights(case.module) if fused else nullcontext():
         for _ in range(2):
             y = RECOMPUTE["non-reentrant"](case) if recompute else case()
             y.backward(case.dy.clone())
-    assert path(case) == "FP8 GEMMs in both passes"
+    assert path(case) == "FP8 GEMMs with FP8 gradients"
     torch.testing.assert_close(case.module.bias.grad, 2 * case.dy.sum((0, 1)))
     case.module.bias.requires_grad_(False)
     case.dy = tq.fake_quantize(case.dy, tq.Format("e5m2"))

@@ -1,10 +1,12 @@
 """Outputs and all gradients of Transformer Engine's layers, against float64 on quantized operands."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
+import transformer_engine
 import transformer_engine.pytorch as te
+from packaging.version import Version
 from torch.utils.checkpoint import checkpoint
 
 import te_quant as tq
@@ -14,10 +16,12 @@ from tests.support.samples import relative_error
 from tests.te.layers import INPUTS, OUTPUTS, Case
 
 kinds = pytest.mark.parametrize("kind", ["linear", "norm", "grouped"])
-both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["te", "triton"])
+both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["te", "ours"])
 fused_or_not = pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
-pytestmark = [pytest.mark.usefixtures("kernels_for_16_bits"), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.usefixtures("route"), pytest.mark.filterwarnings("ignore")]
 
+ROUTES = [(torch.float32, "te"), (torch.bfloat16, "te"), (torch.bfloat16, "ours")]
+HAS_PLAIN_KERNELS = Version(transformer_engine.__version__) >= Version("2.10")
 RECOMPUTE = {
     "reentrant": lambda case: checkpoint(case, case.x, use_reentrant=True),
     "non-reentrant": lambda case: checkpoint(case, case.x, use_reentrant=False),
@@ -25,35 +29,28 @@ RECOMPUTE = {
 }
 
 
-@pytest.fixture
-def kernels_for_16_bits(request):
-    """On a CPU, float32 cases take the plain definition and 16-bit ones the interpreted kernels."""
-    if (
-        getattr(request.node, "callspec", None)
-        and request.node.callspec.params.get("dtype", torch.float32).itemsize == 2
-    ):
-        request.getfixturevalue("triton_kernels")
-
-
-@both_paths
+@pytest.mark.parametrize(("dtype", "through"), ROUTES, ids=str)
 @kinds
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset(preset, kind, dtype):
+def test_every_preset(preset, kind, dtype, through):
     case = Case(kind, dtype, fused=dtype == torch.bfloat16).quantize(preset)
     y = case.run_and_check()
     assert relative_error(y, case.expected(quantized=False)[0]) > 1.5 * relative_error(y, case.expected()[0])
     with torch.no_grad():
         assert torch.equal(case(), y)
-    if kind == "grouped":
-        path = "grouped Triton GEMM" if dtype == torch.bfloat16 else "Transformer Engine"
-        assert tq.report(case.module).layers[0].path == path
+    path = "Transformer Engine's GEMM"
+    if through == "ours":
+        path = "grouped Triton GEMM" if kind == "grouped" else path + ", called directly" * HAS_PLAIN_KERNELS
+    assert tq.report(case.module).layers[0].path == path
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16] if GPU else [torch.float32], ids=str)
+@pytest.mark.parametrize(("dtype", "through"), ROUTES, ids=str)
 @pytest.mark.parametrize("how", RECOMPUTE)
 @kinds
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_under_recomputation(preset, kind, how, dtype):
+def test_every_preset_under_recomputation(preset, kind, how, dtype, through):
+    if not GPU and through == "ours" and preset != "nvfp4":
+        pytest.skip("the interpreter is slow, and has run this format above")
     case = Case(kind, dtype, fused=how == "te").quantize(preset)
     with tq.reuse_weights(case.module) if how != "reentrant" else nullcontext():
         y = RECOMPUTE[how](case)
@@ -79,7 +76,7 @@ def test_recomputation_inside_a_quantized_backward_leaves_other_layers_alone():
     torch.testing.assert_close(recomputed, expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["te", "triton"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["te", "ours"])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("experts", [1, 2, 4, 32])
 def test_any_number_of_experts(experts, bias, dtype):
@@ -132,7 +129,7 @@ def test_the_first_microbatch_overwrites_main_grad(kind, dtype):
 @pytest.mark.parametrize("frozen", ["weight", "x"])
 @kinds
 def test_frozen_weights_and_inputs_without_grad(kind, frozen, dtype):
-    case = Case(kind, dtype, bias=False).quantize("mxfp4")
+    case = Case(kind, dtype, bias=dtype.itemsize == 2 and HAS_PLAIN_KERNELS).quantize("mxfp4")
     for name, tensor in (case.parameters | {"x": case.x}).items():
         tensor.requires_grad_(not name.startswith(frozen))
     case.run_and_check()
@@ -157,6 +154,37 @@ def test_a_returned_norm_output_is_not_quantized(normalization, zero_centered_ga
     assert torch.equal(normalized, case.gemm_input(case.x, grad=True))
     y.backward(case.dy.clone())
     case.check(y)
+
+
+@both_paths
+@pytest.mark.parametrize("zero_centered_gamma", [False, True])
+def test_rms_norm(zero_centered_gamma, dtype):
+    Case("norm", dtype, normalization="RMSNorm", zero_centered_gamma=zero_centered_gamma).quantize(
+        "nvfp4"
+    ).run_and_check()
+
+
+@both_paths
+@kinds
+def test_strided_inputs_and_gradients(kind, dtype):
+    case = Case(kind, dtype).quantize("nvfp4")
+    case.x = case.x.detach().repeat_interleave(2, -1)[..., ::2].requires_grad_()
+    y = case()
+    y.backward(case.dy.repeat_interleave(2, -1)[..., ::2])
+    case.check(y)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_token_counts_on_the_gpu_are_never_read_by_the_host():
+    case = Case("grouped", torch.bfloat16, fused=True).quantize("nvfp4")
+    counts = torch.tensor(case.splits, device="cuda")
+    case().backward(case.dy)
+    with ExitStack() as stack:
+        torch.cuda.set_sync_debug_mode("error")
+        stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        y = case.module(case.x, counts)
+        y.backward(case.dy)
+    case.check(y, passes=2)
 
 
 @both_paths

@@ -1,0 +1,17 @@
+"""Seconds that compiling adds to calibration and the first step. Run it alone, with an empty TRITON_CACHE_DIR."""
+
+import te_quant as tq
+from benchmarks.workloads import Workload, milliseconds
+
+
+def run(runtime, args):
+    name, preset = args.models[0], args.presets[0]
+    workload = Workload(runtime, name)
+    workload.forward_loop()
+    workload.step()
+
+    def first_step():
+        tq.quantize(tq.remove(workload.model), preset, workload.forward_loop)
+        workload.step(tq.reuse_weights(workload.model))
+
+    yield {"model": name, "preset": preset, "seconds": (milliseconds(first_step) - milliseconds(first_step)) / 1000}

@@ -1,0 +1,61 @@
+"""What our own autograd functions share, which stand in for a TE module's whole forward pass.
+
+They exist for host time: TE's Python code takes longer than many of its GEMMs run.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_quant.numerics import uses_triton
+from te_quant.patches.te_releases import delays_wgrad, offloads_activations
+from te_quant.quantizer import Quantizers
+
+
+def is_ordinary(module: Any, x: Tensor, weight: Any) -> bool:
+    """Whether a call needs none of TE's other machinery. Malformed calls go to TE too, which words the error."""
+    return (
+        type(weight) is torch.nn.Parameter
+        and type(x) is Tensor
+        and uses_triton(x)
+        and x.dtype in (torch.bfloat16, torch.float16)
+        and (weight.dtype, weight.device, weight.shape[1]) == (x.dtype, x.device, x.shape[-1])
+        and vars(weight).keys().isdisjoint(("__fsdp_param__", "zero_out_wgrad"))
+        and not (torch.is_autocast_enabled() or delays_wgrad(module) or offloads_activations())
+    )
+
+
+class Weights(NamedTuple):
+    """A layer's weights in one call, and where their gradients go."""
+
+    tensors: list[Any]
+    trained: bool
+    fused: bool
+    """Gradients go into each weight's `main_grad`, and replace it if `overwrite` is set."""
+    overwrite: bool
+
+    @staticmethod
+    def of(module: Any, tensors: list[Tensor], is_first_microbatch: bool | None) -> "Weights":
+        trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        overwrite = bool(is_first_microbatch) or getattr(tensors[0], "overwrite_main_grad", False)
+        return Weights(tensors, trained, module.fuse_wgrad_accumulation, overwrite)
+
+    def in_graph(self, quantizers: Quantizers, x: Tensor) -> list[Tensor]:
+        """Each weight in the graph costs a node and a hook, which over many experts take longer than the GEMMs."""
+        needed = quantizers.switches.gradient_hooks or not self.fused or not x.requires_grad
+        return self.tensors if self.trained and needed else []
+
+    def main_grads(self) -> list[Tensor]:
+        trained = next(tensor for tensor in self.tensors if tensor.requires_grad)
+        return [w.main_grad if w.requires_grad else torch.empty_like(trained.main_grad) for w in self.tensors]
+
+    def dummy_gradients(self) -> Sequence[Tensor | None]:
+        """Megatron's DDP needs some gradient to start its reduction, and ignores its values once told so."""
+        watched = [tensor for tensor in self.tensors if hasattr(tensor, "grad_added_to_main_grad")]
+        if not watched:
+            return [None] * len(self.tensors)
+        for tensor in watched:
+            tensor.grad_added_to_main_grad = True
+        return torch.empty_like(watched[0]).expand(len(self.tensors), -1, -1).unbind()
