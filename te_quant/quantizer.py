@@ -166,7 +166,7 @@ class Quantizers(nn.Module):
     def extent(self, kind: str) -> Tensor | None:
         """The calibrated extent of an activation, if there is one. This reads the device."""
         extent = self._buffers.get(f"{kind}_extent")
-        return extent if extent is not None and bool(((extent >= 0) & extent.isfinite()).all()) else None
+        return extent if extent is not None and _is_calibrated(extent) else None
 
     def _shared_extents(self, kind: str, x: Matrices) -> tuple[Tensor | None, Tensor | None]:
         """The extents of the whole tensor and of its rows, where this rank's part does not settle them."""
@@ -206,6 +206,7 @@ class Quantizers(nn.Module):
 
     def hold(self, **tensors: Tensor | None) -> None:
         """Set held extents and pre-scales by their buffers' names. None lets one go."""
+        self._checked.clear()
         for name, tensor in tensors.items():
             current = self._buffers.get(name)
             shape = self.site.chosen_shapes().get(name) if name in CHOSEN or current is None else current.shape
@@ -219,7 +220,8 @@ class Quantizers(nn.Module):
             elif current is not None:  # in place, because a CUDA graph may hold its address
                 current = self._buffers[name] = _normal(current, current.device)
                 current.fill_(UNCALIBRATED) if tensor is None else current.copy_(tensor.detach())
-        self._checked.clear()
+                if tensor is not None and tensor.is_cpu and _is_calibrated(tensor):  # spares the next pass a read
+                    self._checked[name.removesuffix("_extent")] = current
         self.switches.forget_weight()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -271,6 +273,10 @@ class Switches:
         if self.reused is not None:
             self.reused.kept = None  # a graph that is still alive must not pin the copy
             self.reused = None
+
+
+def _is_calibrated(extent: Tensor) -> bool:
+    return all(0 <= side < float("inf") for side in extent.tolist())
 
 
 def _normal(tensor: Tensor, device: torch.device) -> Tensor:

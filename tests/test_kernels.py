@@ -129,7 +129,7 @@ def test_more_than_2_to_the_31_elements():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("splits", "inputs", "outputs"),
-    [([130, 0, 1, 256, 37], 128, 144), ([0, 0, 9], 72, 24), ([5], 16, 8), ([0, 0], 16, 8)],
+    [([130, 0, 1, 256, 37], 128, 144), ([0, 0, 9], 72, 24), ([3, 200], 256, 512), ([5], 16, 8), ([0, 0], 16, 8)],
 )
 def test_grouped_gemms(splits, inputs, outputs, dtype):
     from te_quant.kernels.grouped_gemm import matmul, wgrad

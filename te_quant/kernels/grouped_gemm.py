@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from te_quant.formats.reference import Matrices
+from te_quant.hardware import is_hopper
 from te_quant.kernels.launch import Launcher, aligned, locate, matrix_start
 
 
@@ -31,6 +32,7 @@ class Blocks(NamedTuple):
 
 
 MATMUL_BLOCKS = Blocks(128, 128, 64, warps=8, stages=3)
+WIDE_MATMUL_BLOCKS = Blocks(128, 256, 64, warps=8, stages=4)
 WGRAD_BLOCKS = Blocks(128, 128, 64, warps=8, stages=3)
 
 
@@ -158,7 +160,7 @@ def matmul(x: Tensor, weights: Matrices, splits: Tensor, *, transpose: bool, bia
     experts, (tokens, x_width), y_width = len(weights), x.shape, first.shape[-2 if transpose else -1]
     y = x.new_empty((tokens, y_width))
     if tokens:
-        blocks = MATMUL_BLOCKS
+        blocks = WIDE_MATMUL_BLOCKS if y_width % 256 == 0 and is_hopper(x.device) else MATMUL_BLOCKS
         launch = _launcher(
             matmul_kernel, blocks, experts, x_width, y_width, transpose, x.dtype, table is None, biases is None
         )

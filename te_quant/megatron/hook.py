@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     )
     group.add_argument("--quant-group-size", type=int, help="The preset's group size.")
     group.add_argument("--quant-kv-cache", choices=["fp8"], help="Quantize attention's keys and values too.")
+    group.add_argument("--quant-fp8-gradients", action="store_const", const=True, help="For the fp8 preset.")
     for name, meaning in (
         ("only", "Quantize only the layers that match."),
         ("skip", "Leave the layers that match alone."),
@@ -115,7 +116,8 @@ def training_callbacks(
     args: argparse.Namespace, config: Any, forward_step: Callable[..., Any], datasets_provider: Callable[..., Any]
 ) -> list[QuantizationHook]:
     """Hook into a Megatron-LM job. Pass the result as `callbacks` to `megatron.training.pretrain`."""
-    options = {name: getattr(args, f"quant_{name}") for name in ("group_size", "kv_cache", "only", "skip", "include")}
+    names = "group_size", "kv_cache", "fp8_gradients", "only", "skip", "include"
+    options = {name: getattr(args, f"quant_{name}") for name in names}
     options = {name: value for name, value in options.items() if value is not None}
     if args.te_quant_recipe is None and options:
         raise QuantizationError(f"--quant-{next(iter(options)).replace('_', '-')} needs --quant-recipe.")

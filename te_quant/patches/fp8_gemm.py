@@ -8,21 +8,16 @@ from torch import Tensor
 
 from te_quant.formats import Format
 from te_quant.formats.reference import Codes
+from te_quant.hardware import is_hopper
 from te_quant.patches.te_releases import fp8_classes
 from te_quant.quantizer import QuantizedWeight, Quantizers
 
-SMALLEST_PRODUCT = 2**32
-"""Tokens x inputs x outputs. Below this, a GEMM takes less time than its launch."""
+SMALLEST_PRODUCT = 2**36
+"""Tokens x inputs x outputs. Below this, FP8 saves the GPU less time than it costs the host."""
 
 _PER_TENSOR = Format("e4m3"), Format("e4m3", calibrated=True)
 _PER_BLOCK = Format("e4m3", "block", block_shape=(128, 128)), Format("e4m3", "group", 128)
 _OPERANDS = _PER_TENSOR, _PER_BLOCK, (Format("e4m3", "row"), Format("e4m3", "token"))
-
-
-@cache
-def is_hopper(device: torch.device) -> bool:
-    """Other GPUs with FP8 have other kernels and other scale layouts."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @cache

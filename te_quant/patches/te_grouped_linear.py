@@ -20,8 +20,8 @@ from te_quant.quantizer import Quantizers
 
 Splits = Tensor | list[int]
 
-LARGEST_PRODUCT = 2**32
-"""Tokens x inputs x outputs of the average expert. Above this, cuBLAS gains more than a launch costs."""
+LARGEST_PRODUCT = 2**36
+"""Tokens x inputs x outputs of the average expert. Above this, cuBLAS's faster GEMMs hide TE's launches."""
 
 
 @once

@@ -40,6 +40,7 @@ def compile_only(launcher, grid, *arguments):
 def install():
     triton.runtime.driver.set_active(Hopper())
     Launcher.__call__ = compile_only
+    grouped_gemm.is_hopper = lambda device: True
     numerics.TRITON_DEVICES.add("cpu")
 
 
@@ -58,6 +59,7 @@ def main():
         splits, weights = torch.tensor([tokens, 0]), torch.zeros(2, 200, 384, dtype=torch.bfloat16)
         y = grouped_gemm.matmul(x, weights, splits, transpose=True, biases=weights[:, :, 0].contiguous())
         grouped_gemm.matmul(y, list(weights), splits, transpose=False)
+        grouped_gemm.matmul(x, torch.zeros(2, 256, 384, dtype=x.dtype), splits, transpose=True)
         grouped_gemm.wgrad(x, y, splits, list(weights.float()), accumulate=tokens > 1)
         grouped_gemm.wgrad(x, y, splits, weights, accumulate=False)
         if tokens == 1:
