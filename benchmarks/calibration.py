@@ -8,13 +8,17 @@ from benchmarks.workloads import Workload, free_memory, milliseconds
 
 
 def run_model(runtime, name, args):
-    workload, plain, ours = Workload(runtime, name), [], []
+    workload, turns = Workload(runtime, name), []
+    workload.model[0].eval()
     for _ in range(1 + args.rounds):
-        plain.append(milliseconds(workload.forward_loop))
-        ours.append(milliseconds(lambda: tq.quantize(workload.model, "nvfp4", workload.forward_loop)))
+        workload.quantize("none")
+        own = milliseconds(workload.forward_loop)
         tq.remove(workload.model)
-    forward = median(plain[1:])
-    row = {"model": name, "forward ms": forward, "te_quant": median(ours[1:]) / forward}
+        plain = milliseconds(workload.forward_loop)
+        turns.append((plain, own, milliseconds(lambda: tq.quantize(workload.model, "nvfp4", workload.forward_loop))))
+    tq.remove(workload.model)
+    forward, own, ours = map(median, zip(*turns[1:], strict=True))
+    row = {"model": name, "forward ms": forward, "te_quant": ours / forward, "over its own forward": ours / own}
     if args.peer_presets:  # its conversion cannot be undone, so it warms up on a model of its own
         peer.quantize(workload, "nvfp4")
         fresh = Workload(runtime, name)

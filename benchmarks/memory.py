@@ -2,7 +2,6 @@
 
 import torch
 
-import te_quant as tq
 from benchmarks.workloads import Workload, free_memory
 
 
@@ -16,9 +15,9 @@ def peak(step):
 def run_model(runtime, name):
     workload = Workload(runtime, name)
     row = {"model": name, "BF16": peak(workload.step)}
-    tq.quantize(workload.model, "nvfp4", workload.forward_loop)
-    row["nvfp4"] = peak(lambda: workload.step(tq.reuse_weights(workload.model)))
-    row["nvfp4 without reuse"] = peak(workload.step)
+    for preset in ("nvfp4", "fp8", "fp8-gradients"):
+        workload.quantize(preset)
+        row |= {preset: peak(workload.reusing_step), f"{preset} without reuse": peak(workload.step)}
     return row
 
 

@@ -1,6 +1,5 @@
 """Seconds that compiling adds to calibration and the first step. Run it alone, with an empty TRITON_CACHE_DIR."""
 
-import te_quant as tq
 from benchmarks.workloads import Workload, milliseconds
 
 
@@ -11,7 +10,7 @@ def run(runtime, args):
     workload.step()
 
     def first_step():
-        tq.quantize(tq.remove(workload.model), preset, workload.forward_loop)
-        workload.step(tq.reuse_weights(workload.model))
+        workload.quantize(preset)
+        workload.reusing_step()
 
     yield {"model": name, "preset": preset, "seconds": (milliseconds(first_step) - milliseconds(first_step)) / 1000}

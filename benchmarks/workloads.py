@@ -6,8 +6,10 @@ from contextlib import nullcontext
 
 import torch
 
+import te_quant as tq
 from te_quant.megatron.gpt import Layout, build_gpt, build_optimizer, llama_config, wrap
 from te_quant.megatron.steps import run_batch, train_step
+from te_quant.patches.layer import layers
 
 VOCABULARY, MICROBATCHES = 8192, 4
 
@@ -57,7 +59,17 @@ class Workload:
         run_batch(self.model, self.tokens, 1)
 
     def step(self, around_microbatches=None):
-        train_step(self.model, self.optimizer, self.tokens, 1, around_microbatches or nullcontext())
+        self.loss = train_step(self.model, self.optimizer, self.tokens, 1, around_microbatches or nullcontext())
+
+    def reusing_step(self):
+        self.step(tq.reuse_weights(self.model))
+
+    def quantize(self, preset):
+        """Besides the presets: "fp8-gradients", and "none", which takes te_quant's paths and quantizes nothing."""
+        recipes = {"fp8-gradients": tq.Recipe.preset("fp8", fp8_gradients=True), "none": "w8a16"}
+        tq.quantize(tq.remove(self.model), recipes.get(preset, preset), self.forward_loop)
+        for layer in layers(self.model) if preset == "none" else ():
+            layer.quantizers.formats.clear()
 
 
 def skew(router):

@@ -256,6 +256,9 @@ def test_a_weight_that_is_read_without_calling_its_layer_is_caught(model):
     tq.quantize(model, "mxfp4")
     layer = model.layers[0].self_attn["q_proj"]
     assert "has not run" in str(tq.report(layer))
+    (0 * layer.weight.sum()).backward()
+    with tq.disabled(model):
+        layer.weight.sum().backward()
     with pytest.raises(tq.QuantizationError, match="q_proj: the model reads its weight without calling it"):
         functional.linear(torch.ones(1, WIDTH, device=DEVICE), layer.weight).sum().backward()
     tq.remove(model)

@@ -161,9 +161,8 @@ def matmul(x: Tensor, weights: Matrices, splits: Tensor, *, transpose: bool, bia
     y = x.new_empty((tokens, y_width))
     if tokens:
         blocks = WIDE_MATMUL_BLOCKS if y_width % 256 == 0 and is_hopper(x.device) else MATMUL_BLOCKS
-        launch = _launcher(
-            matmul_kernel, blocks, experts, x_width, y_width, transpose, x.dtype, table is None, biases is None
-        )
+        types = x.dtype, table is None, None if biases is None else biases.dtype
+        launch = _launcher(matmul_kernel, blocks, experts, x_width, y_width, transpose, *types)
         row_tiles = tokens // blocks.rows + min(experts, tokens)
         launch((row_tiles * -(-y_width // blocks.columns), 1, 1), aligned(x), first, table, biases, y, splits, tokens)
     return y

@@ -50,6 +50,7 @@ def _is_served(te: Layout, module: Any, x: Tensor) -> bool:
         and module.fsdp_group is None
         and is_ordinary(module, x, parameters.get("weight"))
         and all(parameter is None or parameter.dtype == x.dtype for parameter in parameters.values())
+        and (module.use_bias or not module.return_bias)
         and not (te.norm and module.return_layernorm_output)
         and x.dim() > 1
         and x.numel() > 0
@@ -97,6 +98,7 @@ class _DenseFunction(torch.autograd.Function):
         operand, scales, bias, *norm_state = ctx.saved_tensors
         needs_dx, _, needs_dbias, _, _, *in_graph = ctx.needs_input_grad
         gemm = partial(this.gemm, te.namespace.general_gemm, grad=True, use_split_accumulator=True)
+        weights.require_unchanged()
         dx = dbias = dgain = dshift = dweight = None
         if needs_dx or norm_state:
             dx = gemm(weights.tensors[0], dy, layout=DGRAD, out_dtype=dy.dtype)[0]

@@ -35,12 +35,19 @@ class Weights(NamedTuple):
     fused: bool
     """Gradients go into each weight's `main_grad`, and replace it if `overwrite` is set."""
     overwrite: bool
+    version: int | None
 
     @staticmethod
     def of(module: Any, tensors: list[Tensor], is_first_microbatch: bool | None) -> "Weights":
         trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         overwrite = bool(is_first_microbatch) or getattr(tensors[0], "overwrite_main_grad", False)
-        return Weights(tensors, trained, module.fuse_wgrad_accumulation, overwrite)
+        version = tensors[0]._version if torch.is_grad_enabled() else None
+        return Weights(tensors, trained, module.fuse_wgrad_accumulation, overwrite, version)
+
+    def require_unchanged(self) -> None:
+        """The check that autograd makes of saved tensors, which the weights are not."""
+        if self.tensors[0]._version != self.version:
+            raise RuntimeError("a weight was modified by an inplace operation between forward and backward.")
 
     def in_graph(self, quantizers: Quantizers, x: Tensor) -> list[Tensor]:
         """Each weight in the graph costs a node and a hook, which over many experts take longer than the GEMMs."""

@@ -36,7 +36,9 @@ def input_codes(quantizers: Quantizers, weight: QuantizedWeight | None, x: Tenso
     format, (outputs, inputs) = quantizers.formats.get("input"), matrix.shape
     if not _fits((weight.format, format), outputs, inputs, x.dtype) or weight.pre_scale is not None:
         return None
-    if format is None or x.numel() * outputs < SMALLEST_PRODUCT or x.numel() % (16 * inputs) or not is_hopper(x.device):
+    # FP8 gradients change the result, so that they apply must not hinge on a shard's size.
+    pays = x.numel() * outputs >= SMALLEST_PRODUCT or (x.numel() > 0 and has_fp8_gradients(quantizers, x.dtype))
+    if format is None or not pays or x.numel() % (16 * inputs) or not is_hopper(x.device):
         return None
     return Codes.room_for(x, format)
 

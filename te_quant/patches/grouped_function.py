@@ -14,7 +14,8 @@ from te_quant.quantizer import Quantizers
 def grouped_forward(
     quantizers: Quantizers, x: Tensor, splits: Tensor | Sequence[int], weights: Weights, biases: list[Tensor]
 ) -> Tensor:
-    counts = torch.as_tensor(splits, dtype=torch.int64).contiguous().to(x.device, non_blocking=True)
+    # Always a copy: the caller may refill its tensor before backward runs.
+    counts = torch.as_tensor(splits, dtype=torch.int64).clone().to(x.device, non_blocking=True)
     stacked = torch.stack(biases) if biases else None
     return _GroupedFunction.apply(x, (quantizers, counts, weights), stacked, *weights.in_graph(quantizers, x))
 
@@ -39,6 +40,7 @@ class _GroupedFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, (rows,), dy = ctx.weights, ctx.saved_tensors, grad.reshape(-1, grad.shape[-1]).contiguous()
         needs_dx, _, needs_dbiases, *in_graph = ctx.needs_input_grad
+        weights.require_unchanged()
         dx = dbiases = None
         if needs_dx:
             dx = matmul(dy, _operand(ctx), ctx.counts, transpose=False)

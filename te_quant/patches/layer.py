@@ -153,12 +153,13 @@ class Layer(Site):
         weight = self.module._parameters.get("weight")
         self._tripwire = weight.register_hook(self._bypassed) if weight is not None and weight.requires_grad else None
 
-    def _bypassed(self, grad: Tensor) -> None:
-        """Called if the weight gets a gradient before the layer has ever run."""
-        raise QuantizationError(
-            f"{self.name}: the model reads its weight without calling it, so it would train unquantized; "
-            "call the layer, or skip it."
-        )
+    def _bypassed(self, grad: Tensor | None) -> None:
+        """Called if the weight gets a gradient before the layer has ever run. Idle experts are given zeros."""
+        if self.switches.enabled and grad is not None and grad.any():
+            raise QuantizationError(
+                f"{self.name}: the model reads its weight without calling it, so it would train unquantized; "
+                "call the layer, or skip it. If the gradient is a weight penalty's, run the layer once first."
+            )
 
     def _before_load(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *details: Any) -> None:
         if any(prefix + name in state_dict for name, _ in module.named_parameters()):

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from te_quant.patches.direct import Weights, is_ordinary
@@ -49,11 +50,15 @@ class TEGroupedLinear(TELinear):
             return "it has virtual experts, whose weights change between microbatches; turn them off"
         return super().refusal()
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, inp: Tensor, m_splits: Splits, *args: Any, **kwargs: Any) -> Any:
         if self.switches.observer is not None:
-            self.switches.observer.count(args[1] if len(args) > 1 else kwargs["m_splits"])
+            self.switches.observer.count(m_splits)
+            if isinstance(m_splits, Tensor) and m_splits.device == inp.device:
+                # Counts on the device may cover fewer rows than there are. The rest is padding, and can hold anything.
+                padding = torch.arange(inp.shape[:-1].numel(), device=inp.device) >= m_splits.sum()
+                inp = inp.masked_fill(padding.view(*inp.shape[:-1], 1), 0)
         with grouped_linear(self.quantizers):
-            return self.plain(*args, **kwargs)
+            return self.plain(inp, m_splits, *args, **kwargs)
 
 
 @cache
@@ -97,5 +102,7 @@ def _takes_one_launch(module: Any, x: Tensor, splits: Splits | Sequence[int]) ->
             return True
         splits = splits.tolist()
     if x.numel() * len(weight) > LARGEST_PRODUCT * module.num_gemms:
+        return False
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():  # a graph cannot hold the copy of the counts
         return False
     return min(splits) >= 0 and sum(splits) * x.shape[-1] == x.numel()

@@ -1,5 +1,7 @@
 """Training on every fast path follows training on none of them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -43,7 +45,7 @@ def test_loss_curves_differ_less_than_between_seeds(recipe, dense_path, fp8_gemm
     assert paths[0] == {f"{dense_path}, called directly", "grouped Triton GEMM"}
     monkeypatch.setattr(numerics, "TRITON_DEVICES", set())
     monkeypatch.setattr(fp8_gemm, "SMALLEST_PRODUCT", 2**60)
-    plain, paths = curve(recipe, 0)
+    plain, paths = curve(replace(recipe, fp8_gradients=False), 0)
     assert paths == {"Transformer Engine's GEMM"}
     gap, noise = (fast[0] - plain).abs().mean(), (fast[0] - fast[1]).abs().mean()
     print(f"loss {plain[0]:.3f} to {plain[-1]:.3f}; fast against plain {gap:.4f}; seed against seed {noise:.4f}")

@@ -9,7 +9,7 @@ import transformer_engine
 import te_quant as tq
 from tests.support.machine import GPU
 from tests.te.layers import Case
-from tests.te.test_layers import RECOMPUTE
+from tests.te.test_layers import HAS_PLAIN_KERNELS, RECOMPUTE
 
 kinds = pytest.mark.parametrize("kind", ["linear", "norm"])
 pytestmark = [
@@ -20,8 +20,10 @@ pytestmark = [
 ]
 
 
-def path(case):
-    return tq.report(case.module).layers[0].path.removesuffix(", called directly")
+def path(case, through):
+    name, directly, _ = tq.report(case.module).layers[0].path.partition(", called directly")
+    assert bool(directly) == (through == "ours" and HAS_PLAIN_KERNELS)
+    return name
 
 
 @pytest.mark.parametrize("reuse", [False, True])
@@ -37,7 +39,7 @@ def test_forward_on_codes_with_straight_through_gradients(kind, preset, dtype, r
         y = case.run_and_check()
         with torch.no_grad():
             assert torch.equal(case(), y)
-    assert path(case) == "FP8 GEMM"
+    assert path(case, through) == "FP8 GEMM"
 
 
 @pytest.mark.parametrize("preset", ["fp8", "fp8-dynamic", "fp8-block"])
@@ -45,14 +47,14 @@ def test_nan_reaches_the_output(preset, through):
     case = Case("linear", torch.bfloat16, shape=(256, 512)).quantize(preset)
     case.x.data[0, 0, 0] = float("inf")
     assert case()[0, 0].isnan().all()
-    assert path(case) == "FP8 GEMM"
+    assert path(case, through) == "FP8 GEMM"
 
 
 @pytest.mark.parametrize(("preset", "shape"), [("fp8", (24, 256)), ("fp8-block", (160, 256)), ("mxfp8", (256, 512))])
 def test_other_shapes_and_formats_keep_the_16_bit_gemm(preset, shape, through):
     case = Case("linear", torch.bfloat16, shape=shape).quantize(preset)
     case.run_and_check()
-    assert path(case) == "Transformer Engine's GEMM"
+    assert path(case, through) == "Transformer Engine's GEMM"
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -66,7 +68,7 @@ def test_fp8_gradients_round_the_output_gradient_to_e5m2(kind, fused, recompute,
         for _ in range(2):
             y = RECOMPUTE["non-reentrant"](case) if recompute else case()
             y.backward(case.dy.clone())
-    assert path(case) == "FP8 GEMMs with FP8 gradients"
+    assert path(case, through) == "FP8 GEMMs with FP8 gradients"
     torch.testing.assert_close(case.module.bias.grad, 2 * case.dy.sum((0, 1)))
     case.module.bias.requires_grad_(False)
     case.dy = tq.fake_quantize(case.dy, tq.Format("e5m2"))

@@ -10,10 +10,11 @@ from packaging.version import Version
 from torch.utils.checkpoint import checkpoint
 
 import te_quant as tq
+from te_quant.patches import direct
 from te_quant.recipe import PRESETS
 from tests.support.machine import DEVICE, GPU
 from tests.support.samples import relative_error
-from tests.te.layers import INPUTS, OUTPUTS, Case
+from tests.te.layers import INPUTS, OUTPUTS, TOLERANCE, Case
 
 kinds = pytest.mark.parametrize("kind", ["linear", "norm", "grouped"])
 both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["te", "ours"])
@@ -145,11 +146,12 @@ def test_returned_bias(kind, dtype):
     assert torch.equal(bias[2], case.module.bias2) if kind == "grouped" else torch.equal(bias, case.module.bias)
 
 
+@both_paths
 @pytest.mark.parametrize("zero_centered_gamma", [False, True])
 @pytest.mark.parametrize("normalization", ["LayerNorm", "RMSNorm"])
-def test_a_returned_norm_output_is_not_quantized(normalization, zero_centered_gamma):
+def test_a_returned_norm_output_is_not_quantized(normalization, zero_centered_gamma, dtype):
     options = {"normalization": normalization, "zero_centered_gamma": zero_centered_gamma}
-    case = Case("norm", return_layernorm_output=True, **options).quantize("nvfp4")
+    case = Case("norm", dtype, return_layernorm_output=True, **options).quantize("nvfp4")
     y, normalized = case()
     assert torch.equal(normalized, case.gemm_input(case.x, grad=True))
     y.backward(case.dy.clone())
@@ -229,23 +231,69 @@ def test_nan_and_overflow_reach_the_loss_and_the_gradients(bad, kind, dtype):
     assert case.gradients()["weight0" if kind == "grouped" else "weight"].isnan().any()
 
 
+@both_paths
 @kinds
-def test_delayed_weight_gradients_use_the_quantized_input(kind):
+def test_delayed_weight_gradients_use_the_quantized_input(kind, dtype):
     if not hasattr(te.Linear, "backward_dw"):
         pytest.skip("Transformer Engine has these from 2.3 on")
-    case = Case(kind, fused=True, bias=False, delay_wgrad_compute=True).quantize("nvfp4")
+    case = Case(kind, dtype, fused=True, bias=False, delay_wgrad_compute=True).quantize("nvfp4")
     y = case()
     y.backward(case.dy.clone())
+    assert not any(gradient.any() for name, gradient in case.gradients().items() if name.startswith("weight"))
     case.module.backward_dw()
     case.check(y)
 
 
-def test_split_parameters_share_one_scale():
-    module = tq.quantize(te.Linear(INPUTS, 48, bias=False, parameters_split=("query", "key", "value")), "nvfp4a16")
-    module.value_weight.data *= 10
-    x = torch.randn(8, INPUTS, device=DEVICE)
+@both_paths
+def test_split_parameters_share_one_scale(dtype):
+    module = te.Linear(INPUTS, 48, bias=False, parameters_split=("query", "key", "value"), params_dtype=dtype)
+    tq.quantize(module, "nvfp4a16").value_weight.data *= 10
+    x = torch.randn(8, INPUTS, device=DEVICE).to(dtype)
     weight = tq.fake_quantize(torch.cat(list(module.parameters())), "nvfp4")
-    assert relative_error(module(x), x.double() @ weight.double().T) < 1e-5
+    assert relative_error(module(x), x.double() @ weight.double().T) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
+@pytest.mark.parametrize("state", ["autocast", "offloading", "zero_out_wgrad", "__fsdp_param__"])
+@kinds
+def test_states_that_only_te_handles_go_to_te(kind, state, dtype, monkeypatch):
+    case = Case(kind, dtype).quantize("w4a16")
+    if state == "offloading":
+        monkeypatch.setattr(direct, "offloads_activations", lambda: True)
+    for parameter in case.parameters.values():
+        setattr(parameter, state, True)
+    with torch.autocast("cuda", dtype, enabled=state == "autocast"), torch.no_grad():
+        case()
+    assert tq.report(case.module).layers[0].path == "Transformer Engine's GEMM"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
+@kinds
+def test_a_weight_changed_before_backward_is_an_error(kind, dtype):
+    case = Case(kind, dtype).quantize("w4a16")
+    y = case()
+    with torch.no_grad():
+        case.parameters["weight0" if kind == "grouped" else "weight"] += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(case.dy)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
+def test_token_counts_may_be_refilled_before_backward(dtype):
+    case = Case("grouped", dtype).quantize("w4a16")
+    counts = torch.tensor(case.splits, device=DEVICE)
+    y = case.module(case.x, counts)
+    counts.copy_(counts.roll(1))
+    y.backward(case.dy)
+    case.check(y)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_calibration_ignores_rows_beyond_the_token_counts():
+    case = Case("grouped", torch.bfloat16)
+    padded = torch.cat([case.x.detach(), case.x.new_full((8, INPUTS), torch.nan)])
+    tq.quantize(case.module, "fp8", lambda module: module(padded, torch.tensor(case.splits, device="cuda")))
+    assert tq.report(case.module).layers[0].scales["input"][0] == pytest.approx(case.x.abs().max().item() / 448)
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
