@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import MLATransformerConfig
 from torch import nn
 
@@ -37,13 +38,11 @@ class GatheringAttention(nn.Module):
         super().__init__()
 
     def forward(self, query, key, value, *unused, **also_unused):
-        from torch.distributed.nn.functional import all_gather
-
         group = parallel_state.get_context_parallel_group()
         pieces = torch.arange(LENGTH, device=query.device).chunk(2 * group.size())
         positions = [torch.cat((pieces[rank], pieces[-1 - rank])) for rank in range(group.size())]
         if group.size() > 1:
-            key, value = (torch.cat(all_gather(part.contiguous(), group)) for part in (key, value))
+            key, value = (gather_from_sequence_parallel_region(part.contiguous(), group=group) for part in (key, value))
         visible = positions[group.rank()][:, None] >= torch.cat(positions)
         heads = [part.permute(1, 2, 0, 3) for part in (query, key, value)]
         output = nn.functional.scaled_dot_product_attention(*heads, visible, enable_gqa=True)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformer_engine
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch import cpp_extensions
 from transformer_engine.pytorch.module import grouped_linear, layernorm_linear, linear
@@ -121,6 +122,8 @@ def test_unquantized_layers_may_use_fp8_autocast():
     ],
 )
 def test_modules_that_bypass_the_patches_are_refused(build, message):
+    if message == "op fuser" and transformer_engine.__version__.startswith("1.") and not GPU:
+        pytest.skip("1.x builds its ops on a GPU only")
     model = torch.nn.Sequential(te.Linear(32, 32), build())
     with pytest.raises(tq.QuantizationError, match=rf"^1.*{message}.*skip this layer"):
         tq.prepare(model, "mxfp4")
