@@ -3,18 +3,21 @@
 from functools import partial
 from statistics import median
 
+import te_quant as tq
 from benchmarks import peer
 from benchmarks.workloads import Workload, free_memory, milliseconds
 
 WARM_UP = 2
 
 
-def take_turns(arms, rounds):
-    """Each arm's median, and the median and the range of te_quant's time over BF16's in the same turn."""
-    turns = [{name: milliseconds(step) for name, step in arms.items()} for _ in range(WARM_UP + rounds)][WARM_UP:]
-    ratios = [turn["te_quant"] / turn["BF16"] for turn in turns]
-    times = {name: median(turn[name] for turn in turns) for name in arms}
-    return times | {"ratio": median(ratios), "lowest": min(ratios), "highest": max(ratios)}
+def take_turn(workload, preset, others):
+    """BF16 and te_quant share one model, which is quantized and restored between the timed steps."""
+    tq.remove(workload.model)
+    turn = {"BF16": milliseconds(workload.step)}
+    workload.quantize(preset)
+    turn["te_quant"] = milliseconds(workload.reusing_step)
+    assert workload.loss.isfinite()
+    return turn | {name: milliseconds(step) for name, step in others.items()}
 
 
 def peer_arms(runtime, name, preset):
@@ -24,18 +27,17 @@ def peer_arms(runtime, name, preset):
 
 
 def run_model(runtime, name, args):
-    plain, ours = Workload(runtime, name), Workload(runtime, name)
+    workload = Workload(runtime, name)
     for preset in args.presets:
-        ours.quantize(preset)
-        arms = {"BF16": plain.step, "te_quant": ours.reusing_step}
+        others = {}
         if preset in args.peer_presets:
-            arms |= {"te_quant without reuse": ours.step, **peer_arms(runtime, name, preset)}
-        row = {"model": name, "preset": preset, **take_turns(arms, args.rounds)}
-        assert ours.loss.isfinite()
-        yield row
-        if preset in args.peer_presets:
-            del arms
             free_memory()
+            others = {"te_quant without reuse": workload.step, **peer_arms(runtime, name, preset)}
+        turns = [take_turn(workload, preset, others) for _ in range(WARM_UP + args.rounds)][WARM_UP:]
+        times = {arm: median(turn[arm] for turn in turns) for arm in turns[0]}
+        ratios = [turn["te_quant"] / turn["BF16"] for turn in turns]
+        spread = {"ratio": median(ratios), "lowest": min(ratios), "highest": max(ratios)}
+        yield {"model": name, "preset": preset, **times, **spread}
 
 
 def run(runtime, args):

@@ -3,8 +3,10 @@
 import gc
 import time
 from contextlib import nullcontext
+from functools import cache
 
 import torch
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 import te_quant as tq
 from te_quant.megatron.gpt import Layout, build_gpt, build_optimizer, llama_config, wrap
@@ -40,13 +42,20 @@ MODELS |= {
 }
 
 
+@cache
+def one_rank():
+    """Once, because new process groups would end those of the models that are alive."""
+    return Layout().activate(seed=0)
+
+
 class Workload:
     """A model with its optimizer, and one step's tokens."""
 
     def __init__(self, runtime, name, before_wrapping=lambda workload: None):
         settings = dict(MODELS[name])
         length, skewed = settings.pop("tokens", 4096), settings.pop("skewed", False)
-        config = llama_config(runtime, **settings, **Layout().activate(seed=0))
+        config = llama_config(runtime, **settings, **one_rank())
+        model_parallel_cuda_manual_seed(0)
         self.tokens = torch.randint(VOCABULARY, (MICROBATCHES, length + 1), device="cuda")
         self.model = self.chunks = build_gpt(runtime, config, VOCABULARY, length)
         for layer in self.chunks[0].decoder.layers if skewed else ():

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 _FACTORIES = (
     *("empty", "zeros", "ones", "full", "tensor", "as_tensor", "arange", "rand", "randn", "randint"),
@@ -51,6 +52,19 @@ def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*("cpu" if _is_cuda(arg) else arg for arg in args), **kwargs)
 
     return redirected
+
+
+def _all_gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
+    if async_op or len({part.shape for part in parts}) == 1:
+        return dist.distributed_c10d.all_gather(parts, own, group, async_op)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part.copy_(own) if rank == dist.get_rank(group) else part, group=group, group_src=rank)
+    return None
+
+
+def _reduce_scatter(own: torch.Tensor, parts: list[torch.Tensor], group: Any = None) -> None:
+    dist.all_reduce(total := torch.cat(parts), group=group)
+    own.copy_(total.split([len(part) for part in parts])[dist.get_rank(group)])
 
 
 def _replace(owner: Any, **attributes: Any) -> None:
@@ -94,6 +108,9 @@ def enable() -> None:
         **dict.fromkeys(("current_stream", "default_stream"), _always(_StreamOrEvent())),
         **dict.fromkeys(("stream", "device"), _always(nullcontext())),
     )
+
+    # Experts under both EP and TP exchange parts of different sizes, which NCCL can and gloo cannot.
+    _replace(dist, all_gather=_all_gather, reduce_scatter=_reduce_scatter)
 
     # The CPU's generator stands in for CUDA's, so Megatron's own tracker of random states still works.
     _replace(torch.cuda.random, get_rng_state=lambda *args, **kwargs: torch.get_rng_state())

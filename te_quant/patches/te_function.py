@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import Function
 
 from te_quant.errors import QuantizationError
 from te_quant.patches.swap import Current, Swap, once
@@ -78,6 +79,8 @@ def _quantized_function(te: Layout, operands: Swap[Pass], original: Any, current
 
     # A subclass, because TE reaches its own helpers through the name that this replaces.
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    # ModelOpt leaves an `apply` on TE's class that is bound to it, and would pass ours by.
+    methods["apply"] = vars(Function)["apply"]
     return type(f"_Quantized{te.function[1:]}", (original,), methods)
 
 

@@ -131,6 +131,11 @@ def test_modules_that_bypass_the_patches_are_refused(build, message):
     tq.prepare(model, tq.Recipe.preset("mxfp4", skip=["1"]))
 
 
+def test_the_bound_apply_that_modelopt_leaves_on_te_does_no_harm(monkeypatch):
+    monkeypatch.setattr(linear._Linear, "apply", linear._Linear.apply)
+    Case("linear").quantize("nvfp4").run_and_check()
+
+
 def test_a_subclass_that_never_calls_te_is_caught():
     class Shortcut(te.Linear):
         def forward(self, x):
