@@ -12,7 +12,7 @@ from te_quant.hardware import is_hopper
 from te_quant.patches.te_releases import fp8_classes
 from te_quant.quantizer import QuantizedWeight, Quantizers
 
-SMALLEST_PRODUCT = 2**36
+SMALLEST_PRODUCT = 8 * 10**10
 """Tokens x inputs x outputs. Below this, FP8 saves the GPU less time than it costs the host."""
 
 _PER_TENSOR = Format("e4m3"), Format("e4m3", calibrated=True)
