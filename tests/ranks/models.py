@@ -1,6 +1,6 @@
 """Small Megatron models, and what one rank makes of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,6 @@ from te_quant.megatron import training_state
 from te_quant.megatron.gpt import Layout, build_gpt, llama_config, wrap
 from te_quant.megatron.steps import global_mean, run_batch
 from te_quant.patches.layer import layers
-from te_quant.structure import unwrap
 from tests.ranks.conftest import RUNTIME
 
 VOCABULARY, LENGTH, TRIALS = 128, 8, 3
@@ -130,7 +129,7 @@ class Subject:
     name: str
     recipe: tq.Recipe
     reference_recipe: tq.Recipe | None = None
-    dtype: torch.dtype = field(default=torch.float32)
+    dtype: torch.dtype = torch.float32
 
     def __str__(self):
         return f"{self.kind}-{self.name}"
@@ -163,7 +162,3 @@ def everywhere(condition):
 
 def all_equal(left, right):
     return everywhere(all(torch.equal(a, b.to(a.dtype)) for a, b in zip(left, right, strict=True)))
-
-
-def bare(model):
-    return [unwrap(chunk) for chunk in model]
