@@ -24,7 +24,7 @@ MODELS = {
     "moe-128": MOE,
 }
 
-# Shapes that nothing was tuned for.
+# Other shapes. docs/benchmarks.md says which of them informed tuning.
 SMALL = MODELS["dense-1b"] | {"num_layers": 4}
 ONE_LAYER = MOE | {"num_layers": 1}
 MODELS |= {
