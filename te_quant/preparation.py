@@ -8,14 +8,14 @@ import torch
 from te_quant.collectives import reduce_max, together
 from te_quant.errors import QuantizationError
 from te_quant.patches.attention import Attention
-from te_quant.patches.families import bypass, family_of, has_matrix
+from te_quant.patches.families import bypass, family_of, gemm_places, has_matrix
 from te_quant.patches.layer import CHILD, Layer, layers
 from te_quant.patches.router_probabilities import move_probabilities
 from te_quant.patches.torch_layers import Embedding, Router
 from te_quant.quantizer import Quantizers
 from te_quant.recipe import Formats, Recipe
 from te_quant.selection import Selection, unmatched
-from te_quant.structure import Model, Place, Ranks, chunks, megatron_ranks, modules, unwrap, walk
+from te_quant.structure import Model, Place, Ranks, chunks, megatron_ranks, modules, unwrap
 
 RECIPE = "_te_quant_recipe"
 LEFT_OUT = "_te_quant_left_out"
@@ -36,7 +36,7 @@ _FUSED = (
 def attach(model: Model, recipe: Recipe) -> None:
     """Check everything on every rank, and only then change the model."""
     ranks = megatron_ranks(model) or Ranks()
-    places, selection = walk(model), Selection(recipe)
+    places, selection = gemm_places(model), Selection(recipe)
     with together(ranks.all):
         chosen, left_out = _plan(places, selection)
     facts = [
@@ -59,7 +59,7 @@ def attach(model: Model, recipe: Recipe) -> None:
         layer.attach()
         move_probabilities(layer)
     for place, reason in left_out.items():
-        vars(place.module)[LEFT_OUT] = reason
+        vars(place.module).setdefault(LEFT_OUT, {})[place.gemm] = reason
     for chunk in chunks(model):
         vars(unwrap(chunk))[RECIPE] = recipe
 

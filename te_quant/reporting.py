@@ -10,10 +10,11 @@ from torch import Tensor
 
 from te_quant.formats import Format
 from te_quant.formats.reference import choose_scales, split_into_blocks
+from te_quant.patches.families import gemm_places
 from te_quant.patches.layer import Layer
 from te_quant.preparation import LEFT_OUT, prepared_layers
 from te_quant.quantizer import smoothed
-from te_quant.structure import Model, walk
+from te_quant.structure import Model
 from te_quant.weights import wait_for_weights
 
 if TYPE_CHECKING:
@@ -91,14 +92,14 @@ def _describe_scale(layer: LayerReport, kind: str) -> str:
 
 
 def build_report(model: Model) -> Report:
-    by_module = {layer.module: layer for layer in prepared_layers(model)}
-    wait_for_weights(*by_module)
+    quantized = {(layer.module, layer.place.gemm): layer for layer in prepared_layers(model)}
+    wait_for_weights(*(module for module, _ in quantized))
     rows = []
-    for place in walk(model):
-        if place.module in by_module:
-            rows.append(_describe(place.label, by_module[place.module]))
-        elif LEFT_OUT in vars(place.module):
-            rows.append(LayerReport(place.label, left_out=vars(place.module)[LEFT_OUT]))
+    for place in gemm_places(model):
+        if layer := quantized.get((place.module, place.gemm)):
+            rows.append(_describe(place.label, layer))
+        elif reason := vars(place.module).get(LEFT_OUT, {}).get(place.gemm):
+            rows.append(LayerReport(place.label, left_out=reason))
     return Report(rows)
 
 

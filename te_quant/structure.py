@@ -32,9 +32,14 @@ _WRAPPERS = {
 }
 
 
+def class_name(cls: type) -> str:
+    """As "package.Class"."""
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+
+
 @cache
 def _lineage(cls: type) -> frozenset[str]:
-    return frozenset(f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
+    return frozenset(map(class_name, cls.__mro__))
 
 
 def is_a(thing: object, *classes: str) -> bool:
@@ -79,6 +84,8 @@ class Place:
     name: str
     module: Any
     parent: "Place | None" = None
+    gemm: str | None = None
+    """Which of the module's GEMMs this is, if it has several."""
 
     @property
     def label(self) -> str:

@@ -28,7 +28,7 @@ def _quantized_forward(te: Layout, original: Any, current: Current[Quantizers]) 
         if quantizers is None or args or kwargs or not _is_served(te, module, inp):
             return original(module, inp, is_first_microbatch, *args, **kwargs)
         refuse_fp8_autocast(te, quantizers)
-        weights = Weights.of(module, [parameters["weight"]], is_first_microbatch)
+        weights = Weights.of([parameters["weight"]], module.fuse_wgrad_accumulation, is_first_microbatch)
         output = _DenseFunction.apply(
             inp.contiguous(),
             _Call(te, module, quantizers, weights),

@@ -14,16 +14,24 @@ from te_quant.patches.te_releases import delays_wgrad, offloads_activations
 from te_quant.quantizer import Quantizers
 
 
+def fits_our_gemms(x: Tensor, weight: Tensor) -> bool:
+    """Whether these are 16-bit operands on a GPU, to be multiplied as they are."""
+    return (
+        type(x) is Tensor
+        and uses_triton(x)
+        and x.dtype in (torch.bfloat16, torch.float16)
+        and (weight.dtype, weight.device, weight.shape[-1]) == (x.dtype, x.device, x.shape[-1])
+        and not torch.is_autocast_enabled()
+    )
+
+
 def is_ordinary(module: Any, x: Tensor, weight: Any) -> bool:
     """Whether a call needs none of TE's other machinery. Malformed calls go to TE too, which words the error."""
     return (
         type(weight) is torch.nn.Parameter
-        and type(x) is Tensor
-        and uses_triton(x)
-        and x.dtype in (torch.bfloat16, torch.float16)
-        and (weight.dtype, weight.device, weight.shape[1]) == (x.dtype, x.device, x.shape[-1])
+        and fits_our_gemms(x, weight)
         and vars(weight).keys().isdisjoint(("__fsdp_param__", "zero_out_wgrad"))
-        and not (torch.is_autocast_enabled() or delays_wgrad(module) or offloads_activations())
+        and not (delays_wgrad(module) or offloads_activations())
     )
 
 
@@ -31,6 +39,7 @@ class Weights(NamedTuple):
     """A layer's weights in one call, and where their gradients go."""
 
     tensors: list[Any]
+    """The parameters: one matrix, one for each expert, or one stack of all experts."""
     trained: bool
     fused: bool
     """Gradients go into each weight's `main_grad`, and replace it if `overwrite` is set."""
@@ -38,11 +47,18 @@ class Weights(NamedTuple):
     version: int | None
 
     @staticmethod
-    def of(module: Any, tensors: list[Tensor], is_first_microbatch: bool | None) -> "Weights":
+    def of(tensors: list[Tensor], fused: bool = False, is_first_microbatch: bool | None = None) -> "Weights":
         trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         overwrite = bool(is_first_microbatch) or getattr(tensors[0], "overwrite_main_grad", False)
         version = tensors[0]._version if torch.is_grad_enabled() else None
-        return Weights(tensors, trained, module.fuse_wgrad_accumulation, overwrite, version)
+        return Weights(tensors, trained, fused, overwrite, version)
+
+    @property
+    def is_stack(self) -> bool:
+        return self.tensors[0].dim() == 3
+
+    def matrices(self) -> list[Tensor]:
+        return list(self.tensors[0].detach()) if self.is_stack else self.tensors
 
     def require_unchanged(self) -> None:
         """The check that autograd makes of saved tensors, which the weights are not."""

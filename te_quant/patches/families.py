@@ -2,13 +2,14 @@
 
 from torch import Tensor, nn
 
+from te_quant.patches.fused_experts import FusedExperts
 from te_quant.patches.layer import Layer
 from te_quant.patches.local_linear import LocalLinear
 from te_quant.patches.te_grouped_linear import TEGroupedLinear
 from te_quant.patches.te_layernorm_linear import TELayerNormLinear
 from te_quant.patches.te_linear import TELinear
-from te_quant.patches.torch_layers import Embedding, Router, TorchLinear
-from te_quant.structure import Place, is_a
+from te_quant.patches.torch_layers import Conv1D, Embedding, Router, TorchLinear
+from te_quant.structure import Model, Place, is_a, walk
 
 FAMILIES: tuple[type[Layer], ...] = (
     TELinear,
@@ -16,6 +17,8 @@ FAMILIES: tuple[type[Layer], ...] = (
     TEGroupedLinear,
     LocalLinear,
     TorchLinear,
+    Conv1D,
+    FusedExperts,
     Embedding,
     Router,
 )
@@ -32,7 +35,6 @@ _BYPASSES = {
     "megatron.HyperConnectionModule": "Megatron's hyper-connections read its weight directly; turn them off",
     "megatron.GroupedMLP": "the legacy GroupedMLP has no linear layers; turn moe_use_legacy_grouped_gemm off",
     "transformer_engine.LayerNormMLP": "te.LayerNormMLP is not supported; use te.LayerNormLinear and te.Linear",
-    "transformers.Conv1D": "Conv1D is not supported; use nn.Linear",
     "torch.MultiheadAttention": "nn.MultiheadAttention reads its weights directly; use nn.Linear projections",
     "torch.TransformerEncoderLayer": "nn.TransformerEncoderLayer's fast path reads its weights directly; use another",
 }
@@ -41,7 +43,16 @@ _BYPASSES = {
 def family_of(module: nn.Module) -> type[Layer] | None:
     if is_a(module, "transformer_engine.FusibleOperation"):  # some are named as TE's modules are
         return None
-    return next((family for family in FAMILIES if is_a(module, *family.classes)), None)
+    return next((family for family in FAMILIES if family.takes(module)), None)
+
+
+def gemm_places(model: Model) -> list[Place]:
+    """`walk`, with a module that has several GEMMs replaced by a place for each."""
+    places = []
+    for place in walk(model):
+        gemms = family.gemms(place.module) if (family := family_of(place.module)) else ()
+        places += [Place(f"{place.name}.{gemm}".lstrip("."), place.module, place, gemm) for gemm in gemms] or [place]
+    return places
 
 
 def has_matrix(module: nn.Module) -> bool:
@@ -68,7 +79,7 @@ def bypass(place: Place) -> str | None:
     if family_of(place.module) is None:
         fused_experts = place.has_role("experts")
         return (
-            f"{type(place.module).__name__} holds its experts as bare parameters; use linear layers"
+            f"{type(place.module).__name__} holds its experts in a layout of its own; use linear layers"
             if fused_experts
             else None
         )

@@ -12,12 +12,12 @@ from te_quant.quantizer import Quantizers
 
 
 def grouped_forward(
-    quantizers: Quantizers, x: Tensor, splits: Tensor | Sequence[int], weights: Weights, biases: list[Tensor]
+    quantizers: Quantizers, x: Tensor, splits: Tensor | Sequence[int], weights: Weights, biases: Tensor | None
 ) -> Tensor:
     # Always a copy: the caller may refill its tensor before backward runs.
     counts = torch.as_tensor(splits, dtype=torch.int64).clone().to(x.device, non_blocking=True)
-    stacked = torch.stack(biases) if biases else None
-    return _GroupedFunction.apply(x, (quantizers, counts, weights), stacked, *weights.in_graph(quantizers, x))
+    quantizers.switches.path = "grouped Triton GEMM"
+    return _GroupedFunction.apply(x, (quantizers, counts, weights), biases, *weights.in_graph(quantizers, x))
 
 
 class _GroupedFunction(torch.autograd.Function):
@@ -30,7 +30,7 @@ class _GroupedFunction(torch.autograd.Function):
         *in_graph: Tensor,
     ) -> Tensor:
         quantizers, ctx.counts, ctx.weights = call
-        ctx.quantized = quantizers.weight(ctx.weights.tensors)
+        ctx.quantized = quantizers.weight(ctx.weights.matrices())
         rows = quantizers.activation("input", x).reshape(-1, x.shape[-1])
         y = matmul(rows, _operand(ctx), ctx.counts, transpose=True, biases=biases)
         ctx.save_for_backward(rows if ctx.weights.trained else None)
@@ -49,14 +49,15 @@ class _GroupedFunction(torch.autograd.Function):
             # A bias is the weight of an input that is always one. Sixteen of those make the smallest tile.
             dbiases = _gradients(dy.new_ones((len(dy), 16)), dy, ctx.counts)[..., 0]
         if rows is not None and not weights.fused:
-            return dx, None, dbiases, *_gradients(rows, dy, ctx.counts)
+            stack = _gradients(rows, dy, ctx.counts)
+            return dx, None, dbiases, *([stack] if weights.is_stack else stack)
         if rows is not None:
             wgrad(rows, dy, ctx.counts, weights.main_grads(), accumulate=not weights.overwrite)
         return dx, None, dbiases, *(weights.dummy_gradients() if in_graph else ())
 
 
 def _operand(ctx: Any) -> Tensor | list[Tensor]:
-    return ctx.weights.tensors if ctx.quantized is None else ctx.quantized.value()
+    return ctx.weights.matrices() if ctx.quantized is None else ctx.quantized.value()
 
 
 def _gradients(x: Tensor, dy: Tensor, counts: Tensor) -> Tensor:

@@ -17,11 +17,14 @@ from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modu
 from te_quant.weights import wait_for_weights
 
 CHILD = "te_quant"
-"""The name of a layer's `Quantizers` among its submodules, and so in `state_dict`. TE has taken "quantizers"."""
+"""The name of a layer's `Quantizers` among its submodules, and so in `state_dict`. TE has taken "quantizers".
+
+A module with several GEMMs has a `ModuleDict` of them there.
+"""
 
 
 class Layer(Site):
-    """A module with quantizers. Subclasses are the layer families."""
+    """One GEMM of a module, with its quantizers. Subclasses are the layer families."""
 
     classes: ClassVar[tuple[str, ...]]
     """The module classes of this family, as "package.Class"."""
@@ -40,6 +43,15 @@ class Layer(Site):
         quantizers.site = self
 
     # What a family says
+
+    @classmethod
+    def takes(cls, module: nn.Module) -> bool:
+        return is_a(module, *cls.classes)
+
+    @staticmethod
+    def gemms(module: Any) -> tuple[str, ...]:
+        """The names of the module's GEMMs, if it has several. The first that is quantized runs them all."""
+        return ()
 
     def weights(self) -> Matrices | None:
         """The weight as [out, in], one per expert if grouped, or None if the layer owns none."""
@@ -128,10 +140,11 @@ class Layer(Site):
         return result
 
     def quantize(self, kind: str, x: Tensor) -> Tensor:
-        """An activation, quantized outside any autograd function."""
-        if kind in self.quantizers.formats and self.switches.observer is None:
-            return straight_through(x, lambda x: self.quantizers.activation(kind, x))
-        return self.quantizers.activation(kind, x)
+        return quantize_activation(self.quantizers, kind, x)
+
+    def sibling(self, gemm: str) -> Quantizers:
+        """The quantizers of one of the module's GEMMs, which are empty if that one is left out."""
+        return self.module._modules[CHILD]._modules.get(gemm) or Quantizers()
 
     def override(self, owner: Any, name: str, replacement: Any) -> Override:
         """Replace a method until the layer is detached."""
@@ -147,8 +160,12 @@ class Layer(Site):
         return next(devices, torch.device("cpu"))
 
     def attach(self) -> None:
-        self.module.add_module(CHILD, self.quantizers.to(self.device()).train(self.module.training))
-        self.plain = self.override(self.module, "forward", self.forward)
+        self.quantizers.to(self.device()).train(self.module.training)
+        if CHILD not in self.module._modules:
+            self.module.add_module(CHILD, nn.ModuleDict() if self.place.gemm else self.quantizers)
+            self.plain = self.override(self.module, "forward", self.forward)
+        if self.place.gemm:
+            self.module._modules[CHILD][self.place.gemm] = self.quantizers
         self._load_hook = self.source().register_load_state_dict_pre_hook(self._before_load)
         weight = self.module._parameters.get("weight")
         self._tripwire = weight.register_hook(self._bypassed) if weight is not None and weight.requires_grad else None
@@ -175,7 +192,7 @@ class Layer(Site):
             self._overrides.pop().undo()
         for other in self.fused:
             other.fused.remove(self)
-        delattr(self.module, CHILD)
+        self.module._modules.pop(CHILD, None)
 
 
 class ParallelLayer(Layer):
@@ -192,6 +209,13 @@ class ParallelLayer(Layer):
     def tp_group(self) -> Any:
         attributes = vars(self.module)
         return attributes.get("_tp_group") or attributes.get("tp_group")
+
+
+def quantize_activation(quantizers: Quantizers, kind: str, x: Tensor) -> Tensor:
+    """An activation, quantized outside any autograd function."""
+    if kind in quantizers.formats and quantizers.switches.observer is None:
+        return straight_through(x, lambda x: quantizers.activation(kind, x))
+    return quantizers.activation(kind, x)
 
 
 def layers(model: Model) -> list[Layer]:

@@ -16,9 +16,9 @@ _GRADIENT_ATTRIBUTES = ("main_grad", "grad_added_to_main_grad", "zero_out_wgrad"
 def stand_in(quantizers: Quantizers, weight: Tensor, fused: bool = False) -> Iterator[Tensor]:
     """The quantized weight, whose gradient goes straight through to `weight`.
 
-    With `fused`, the code in the block adds the gradient to `main_grad` itself.
+    A 3-D weight is a stack of experts. With `fused`, the code in the block adds the gradient to `main_grad` itself.
     """
-    quantized = quantizers.weight(weight)
+    quantized = quantizers.weight(weight if weight.dim() == 2 else list(weight.detach()))
     if quantized is None or not torch.is_grad_enabled():
         yield weight if quantized is None else quantized.value()
         return

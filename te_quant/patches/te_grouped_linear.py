@@ -83,9 +83,8 @@ def _quantized_forward(original: Any, current: Current[Quantizers]) -> Any:
         from te_quant.patches.grouped_function import grouped_forward
 
         biases = _parameters(module, "bias") if module.use_bias else []
-        weights = Weights.of(module, _parameters(module, "weight"), is_first_microbatch)
-        output = grouped_forward(quantizers, inp, m_splits, weights, biases if module.apply_bias else [])
-        quantizers.switches.path = "grouped Triton GEMM"
+        weights = Weights.of(_parameters(module, "weight"), module.fuse_wgrad_accumulation, is_first_microbatch)
+        output = grouped_forward(quantizers, inp, m_splits, weights, torch.stack(biases) if module.apply_bias else None)
         if module.return_bias:
             return output, biases or [getattr(module, name) for name in _names("bias", module.num_gemms)]
         return output

@@ -1,4 +1,4 @@
-"""Layers that read `self.weight` in plain PyTorch: `nn.Linear`, embeddings and Megatron's routers."""
+"""Layers that read `self.weight` in plain PyTorch: `nn.Linear`, `Conv1D`, embeddings and Megatron's routers."""
 
 from typing import Any, ClassVar
 
@@ -6,22 +6,35 @@ from torch import Tensor, nn
 
 from te_quant.patches.layer import Layer, ParallelLayer
 from te_quant.patches.stand_in import stand_in
-from te_quant.structure import is_a
+from te_quant.structure import class_name, is_a
 
 
 class TorchLinear(Layer):
-    classes = ("torch.Linear",)
+    classes: ClassVar[tuple[str, ...]] = ("torch.Linear",)
 
     def refusal(self) -> str | None:
-        if type(self.module).forward is not nn.Linear.forward or "forward" in vars(self.module):
+        author = next(cls for cls in type(self.module).__mro__ if "forward" in vars(cls))
+        if class_name(author) not in self.classes or "forward" in vars(self.module):
             return f"{type(self.module).__name__} has its own forward pass, which te_quant cannot see into"
         return None
 
     def run(self, input: Tensor) -> Tensor:
         self.switches.path = "PyTorch"
-        with stand_in(self.quantizers, self.module.weight) as weight:
+        with stand_in(self.quantizers, self.matrices()[0]) as weight:
             output = nn.functional.linear(self.quantize("input", input), weight, self.module.bias)
         return self.quantize("output", output)
+
+
+class Conv1D(TorchLinear):
+    """GPT-2's linear layer, which stores its weight as [in, out]."""
+
+    classes = ("transformers.Conv1D",)
+
+    def weights(self) -> Tensor:
+        return self.module.weight.T
+
+    def run(self, x: Tensor) -> Tensor:
+        return super().run(x)
 
 
 class Embedding(ParallelLayer):
