@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from te_quant.collectives import Groups, reduce_max
 from te_quant.errors import QuantizationError
 from te_quant.formats import Format
-from te_quant.formats.reference import Codes, Matrices
-from te_quant.numerics import measure, round_trip
-from te_quant.recipe import Formats
+from te_quant.formats.reference import Codes, Matrices, largest_value
+from te_quant.numerics import measure, round_trip, uses_triton
+from te_quant.recipe import PRESETS, Formats
 
 T = TypeVar("T")
 
@@ -69,11 +69,13 @@ class QuantizedWeight:
         return self.kept[name] if name in self.kept else self.kept.setdefault(name, make())
 
     def value(self) -> Tensor:
+        if self.kept and "codes" in self.kept and "value" not in self.kept:  # one kept copy is enough
+            return decoded(self.kept["codes"], self.format, self.weights[0].dtype)
         return self.derived("value", self._quantize)
 
-    def codes(self, with_value: bool) -> Codes:
-        """Of a single E4M3 matrix. `with_value` says that `value` will be needed too, which one pass can make."""
-        return self.derived("codes", lambda: self._encode(with_value and self.kept is not None))
+    def codes(self) -> Codes:
+        """Of a single E4M3 matrix."""
+        return self.derived("codes", self._encode)
 
     def _quantize(self) -> Tensor:
         if self.pre_scale is None:
@@ -81,13 +83,22 @@ class QuantizedWeight:
         scaled = round_trip(smoothed(self.weights, self.pre_scale), self.format, self.whole, self.blocks)
         return scaled.mul_(self.pre_scale).to(self.weights[0].dtype)
 
-    def _encode(self, with_value: bool) -> Codes:
+    def _encode(self) -> Codes:
         assert isinstance(self.weights, Tensor)
         codes = Codes.room_for(self.weights, self.format)
-        value = round_trip(self.weights, self.format, self.whole, self.blocks, False, codes, not with_value)
-        if with_value:
-            self.derived("value", lambda: value)
+        round_trip(self.weights, self.format, self.whole, self.blocks, codes=codes, codes_only=True)
         return codes
+
+
+def decoded(codes: Codes, format: Format, dtype: torch.dtype) -> Tensor:
+    if uses_triton(codes.codes):
+        from te_quant.kernels.decode import values
+
+        return values(codes, format, dtype)
+    rows = codes.codes.flatten(0, -2).float()
+    height, width = format.block(*rows.shape)
+    steps = torch.atleast_2d(codes.scales).repeat_interleave(height, 0)[: len(rows)].repeat_interleave(width, 1)
+    return (rows * steps).clamp_(-largest_value(dtype), largest_value(dtype)).to(dtype).view(codes.codes.shape)
 
 
 def smoothed(weights: Matrices, pre_scale: Tensor | None) -> Matrices:
@@ -116,8 +127,8 @@ class Quantizers(nn.Module):
         fp8_gradients: bool = False,
     ) -> None:
         super().__init__()
-        self.fp8_gradients = fp8_gradients
         named = Formats.from_dict({"weights": weights, "inputs": inputs, "outputs": outputs})
+        self.fp8_gradients = fp8_gradients and (named.weights, named.inputs) == PRESETS["fp8"]
         kinds = {"weight": named.weights, "input": named.inputs, "output": named.outputs}
         kinds |= {"key": kv_cache, "value": kv_cache}
         self.formats = {kind: format for kind, format in kinds.items() if format}

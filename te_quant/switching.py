@@ -1,7 +1,7 @@
 """The contexts that switch a prepared model's behaviour for a while."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from te_quant.preparation import prepared_layers
@@ -14,7 +14,8 @@ def reuse_weights(model: Model) -> Iterator[None]:
 
     Put it around one step's microbatches, and leave it before the optimizer steps.
     """
-    outermost = [layer.switches for layer in prepared_layers(model) if not layer.switches.reusing]
+    layers = prepared_layers(model)
+    outermost = [layer.switches for layer in layers if not layer.switches.reusing]
     # Unless it overlaps its reduction, Megatron's DDP does nothing with a gradient that is in `main_grad`.
     wrappers: list[Any] = chunks(model)
     hooks = not all(
@@ -23,7 +24,12 @@ def reuse_weights(model: Model) -> Iterator[None]:
     for switches in outermost:
         switches.reusing, switches.gradient_hooks = True, hooks
     try:
-        yield
+        # Each change to a class empties Python's caches for it, so the swaps stay for all the microbatches.
+        with ExitStack() as swaps:
+            for patch in {type(layer).patch for layer in layers}:
+                if patch is not None:
+                    swaps.enter_context(patch().held())
+            yield
     finally:
         for switches in outermost:
             switches.reusing, switches.gradient_hooks = False, True

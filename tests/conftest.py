@@ -44,7 +44,7 @@ def fp8_gemms(monkeypatch):
 
     from te_quant.patches import fp8_gemm
 
-    def scaled_mm(a, b, a_scales, b_scales, out_dtype):
+    def scaled_mm(a, b, a_scales, b_scales, out_dtype, use_fast_accum):
         def scaled(codes, scales):
             for axis, count in enumerate(scales.shape):
                 scales = scales.repeat_interleave(codes.shape[axis] // count, axis)

@@ -11,6 +11,9 @@ from torch import Tensor
 
 ALIGNMENT = 16
 
+_captured: set[Tensor] = set()
+"""Tables that a CUDA graph reads at each replay, and that must therefore outlive the cache."""
+
 
 class Launcher:
     """A kernel with its compile-time arguments bound.
@@ -50,7 +53,10 @@ def aligned(x: Tensor) -> Tensor:
 
 def addresses(matrices: Sequence[Tensor]) -> Tensor:
     """A table on the device through which one launch reaches separate tensors."""
-    return _table(tuple(map(Tensor.data_ptr, matrices)), matrices[0].device)
+    table = _table(tuple(map(Tensor.data_ptr, matrices)), matrices[0].device)
+    if table.is_cuda and torch.cuda.is_current_stream_capturing():
+        _captured.add(table)
+    return table
 
 
 @lru_cache(maxsize=8192)

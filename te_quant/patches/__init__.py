@@ -11,7 +11,8 @@ A patch affects only the thread that entered it, and TE is restored when the las
 
 from te_quant.patches.te_grouped_linear import grouped_linear
 from te_quant.patches.te_layernorm_linear import layernorm_linear
+from te_quant.patches.te_layernorm_mlp import layernorm_mlp
 from te_quant.patches.te_linear import linear
 from te_quant.quantizer import Quantizers
 
-__all__ = ["Quantizers", "grouped_linear", "layernorm_linear", "linear"]
+__all__ = ["Quantizers", "grouped_linear", "layernorm_linear", "layernorm_mlp", "linear"]

@@ -1,4 +1,4 @@
-"""`Linear` and `LayerNormLinear` without tensor parallelism: TE's own kernels, and little else on the host."""
+"""`Linear` and `LayerNormLinear` without tensor parallelism: their kernels, and little else on the host."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,43 +9,43 @@ from torch import Tensor
 from te_quant.formats.reference import Codes
 from te_quant.patches import fp8_gemm
 from te_quant.patches.direct import Weights, is_ordinary
-from te_quant.patches.swap import Current
 from te_quant.patches.te_function import refuse_fp8_autocast
 from te_quant.patches.te_pass import DGRAD, WGRAD, Pass
-from te_quant.patches.te_releases import Layout, layout, norm_backward, norm_forward
+from te_quant.patches.te_releases import Layout, norm_backward, norm_forward
 from te_quant.quantizer import Quantizers
 
 
-def forward_target(function: str) -> tuple[Any, str, Any]:
-    """What a `Swap` needs to replace the forward pass of the module that calls this TE function."""
-    te = layout(function)
-    return te.module_class, "forward", partial(_quantized_forward, te)
-
-
-def _quantized_forward(te: Layout, original: Any, current: Current[Quantizers]) -> Any:
-    def forward(module: Any, inp: Tensor, is_first_microbatch: bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        quantizers, parameters = current.value, module._parameters
-        if quantizers is None or args or kwargs or not _is_served(te, module, inp):
-            return original(module, inp, is_first_microbatch, *args, **kwargs)
-        refuse_fp8_autocast(te, quantizers)
-        weights = Weights.of([parameters["weight"]], module.fuse_wgrad_accumulation, is_first_microbatch)
-        output = _DenseFunction.apply(
-            inp.contiguous(),
-            _Call(te, module, quantizers, weights),
-            parameters["bias"] if module.apply_bias else None,
-            parameters.get("layer_norm_weight"),
-            parameters.get("layer_norm_bias"),
-            *weights.in_graph(quantizers, inp),
-        )
-        return (output, module.bias) if module.return_bias else output
-
-    return forward
+def dense_forward(
+    te: Layout,
+    quantizers: Quantizers,
+    module: Any,
+    inp: Tensor,
+    is_first_microbatch: bool | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The module's result, or None if TE must run it."""
+    if args or kwargs or not _is_served(te, module, inp):
+        return None
+    refuse_fp8_autocast(te, quantizers)
+    parameters = module._parameters
+    weights = Weights.of([parameters["weight"]], module.fuse_wgrad_accumulation, is_first_microbatch)
+    output = _DenseFunction.apply(
+        inp.contiguous(),
+        _Call(te, module, quantizers, weights),
+        parameters["bias"] if module.apply_bias else None,
+        parameters.get("layer_norm_weight"),
+        parameters.get("layer_norm_bias"),
+        *weights.in_graph(quantizers, inp),
+    )
+    return (output, module.bias) if module.return_bias else output
 
 
 def _is_served(te: Layout, module: Any, x: Tensor) -> bool:
     parameters = module._parameters
     return (
         te.has_plain_kernels
+        and fp8_gemm.is_te(te.namespace.general_gemm)
         and module.tp_size == 1
         and module.fsdp_group is None
         and is_ordinary(module, x, parameters.get("weight"))
@@ -76,21 +76,19 @@ class _DenseFunction(torch.autograd.Function):
         *in_graph: Tensor,
     ) -> Tensor:
         te, module, quantizers, weights = call
-        this, gemm = Pass(quantizers, quantizers.weight(weights.tensors[0])), te.namespace.general_gemm
+        this = Pass(quantizers, quantizers.weight(weights.tensors[0]), direct=True)
         operand = x
         norm_state: tuple[Tensor, ...] = ()
         if gain is not None:
             operand, *statistics = norm_forward(te, module, x, gain, shift)
             norm_state = (x, gain, *statistics)
-        # Where wgrad takes codes too, or there is none, the quantized values are never written.
-        keep_values = weights.trained and not fp8_gemm.has_fp8_gradients(quantizers, x.dtype)
-        operand = this.quantize_input(operand, gain is not None, keep_values or not fp8_gemm.is_te(gemm))
-        y = this.gemm(gemm, weights.tensors[0], operand, out_dtype=x.dtype, bias=bias)[0]
+        operand = this.quantize_input(operand, in_place=gain is not None, keep_values=False)
+        y = this.gemm(te.namespace.general_gemm, weights.tensors[0], operand, out_dtype=x.dtype, bias=bias)[0]
         quantizers.switches.path = f"{this.path}, called directly"
-        saved = this.input_codes if this.fp8_gradients else (operand, None)
-        ctx.save_for_backward(*(saved if saved and weights.trained else (None, None)), bias, *norm_state)
+        saved = this.input_codes or (operand, None)
+        ctx.save_for_backward(*(saved if weights.trained else (None, None)), bias, *norm_state)
         ctx.call, ctx.start_backward = call, this.backward()
-        return quantizers.activation("output", y, in_place=True)
+        return quantizers.activation("output", y.detach(), in_place=True)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from te_quant.numerics import uses_triton
-from te_quant.patches.te_releases import delays_wgrad, offloads_activations
+from te_quant.patches.te_releases import delays_wgrad, is_grouped_tensor, offloads_activations, values_of
 from te_quant.quantizer import Quantizers
 
 
@@ -28,7 +28,7 @@ def fits_our_gemms(x: Tensor, weight: Tensor) -> bool:
 def is_ordinary(module: Any, x: Tensor, weight: Any) -> bool:
     """Whether a call needs none of TE's other machinery. Malformed calls go to TE too, which words the error."""
     return (
-        type(weight) is torch.nn.Parameter
+        (type(weight) is torch.nn.Parameter or is_grouped_tensor(weight))
         and fits_our_gemms(x, weight)
         and vars(weight).keys().isdisjoint(("__fsdp_param__", "zero_out_wgrad"))
         and not (delays_wgrad(module) or offloads_activations())
@@ -58,7 +58,7 @@ class Weights(NamedTuple):
         return self.tensors[0].dim() == 3
 
     def matrices(self) -> list[Tensor]:
-        return list(self.tensors[0].detach()) if self.is_stack else self.tensors
+        return list(values_of(self.tensors[0])) if self.is_stack else self.tensors
 
     def require_unchanged(self) -> None:
         """The check that autograd makes of saved tensors, which the weights are not."""
@@ -72,6 +72,8 @@ class Weights(NamedTuple):
 
     def main_grads(self) -> list[Tensor]:
         trained = next(tensor for tensor in self.tensors if tensor.requires_grad)
+        if self.is_stack:
+            return list(trained.main_grad.view(trained.shape))
         return [w.main_grad if w.requires_grad else torch.empty_like(trained.main_grad) for w in self.tensors]
 
     def dummy_gradients(self) -> Sequence[Tensor | None]:
@@ -81,4 +83,6 @@ class Weights(NamedTuple):
             return [None] * len(self.tensors)
         for tensor in watched:
             tensor.grad_added_to_main_grad = True
-        return torch.empty_like(watched[0]).expand(len(self.tensors), -1, -1).unbind()
+        first = watched[0]
+        dummy = torch.empty(first.shape, dtype=first.dtype, device=first.device)
+        return dummy.expand(len(self.tensors), *first.shape).unbind() if len(self.tensors) > 1 else (dummy,)

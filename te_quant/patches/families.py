@@ -7,13 +7,16 @@ from te_quant.patches.layer import Layer
 from te_quant.patches.local_linear import LocalLinear
 from te_quant.patches.te_grouped_linear import TEGroupedLinear
 from te_quant.patches.te_layernorm_linear import TELayerNormLinear
+from te_quant.patches.te_layernorm_mlp import TELayerNormMLP
 from te_quant.patches.te_linear import TELinear
+from te_quant.patches.te_releases import is_grouped_tensor
 from te_quant.patches.torch_layers import Conv1D, Embedding, Router, TorchLinear
 from te_quant.structure import Model, Place, is_a, walk
 
 FAMILIES: tuple[type[Layer], ...] = (
     TELinear,
     TELayerNormLinear,
+    TELayerNormMLP,
     TEGroupedLinear,
     LocalLinear,
     TorchLinear,
@@ -34,7 +37,6 @@ _BYPASSES = {
     "megatron.InferenceGroupedMLP": _INFERENCE,
     "megatron.HyperConnectionModule": "Megatron's hyper-connections read its weight directly; turn them off",
     "megatron.GroupedMLP": "the legacy GroupedMLP has no linear layers; turn moe_use_legacy_grouped_gemm off",
-    "transformer_engine.LayerNormMLP": "te.LayerNormMLP is not supported; use te.LayerNormLinear and te.Linear",
     "torch.MultiheadAttention": "nn.MultiheadAttention reads its weights directly; use nn.Linear projections",
     "torch.TransformerEncoderLayer": "nn.TransformerEncoderLayer's fast path reads its weights directly; use another",
 }
@@ -84,7 +86,8 @@ def bypass(place: Place) -> str | None:
             else None
         )
     for weight in place.module.parameters(recurse=False):
-        if type(weight) not in (nn.Parameter, Tensor) and not getattr(place.module, "primary_weights_in_fp8", False):
+        plain = type(weight) in (nn.Parameter, Tensor) or is_grouped_tensor(weight)
+        if not plain and not getattr(place.module, "primary_weights_in_fp8", False):
             return f"its parameters are of type {type(weight).__name__}, and only plain ones are supported"
         if hasattr(weight, "ds_id") or getattr(weight, "is_gtp_weight_remat", False):
             return "its parameters are sharded over data-parallel ranks, which is not supported"

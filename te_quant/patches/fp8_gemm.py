@@ -49,14 +49,14 @@ def is_te(gemm: Any) -> bool:
 
 
 def is_plain(gemm: Any, options: dict[str, Any]) -> bool:
-    """Whether this is TE 2's own GEMM, with no communication overlapped inside it."""
-    return "out_dtype" in options and options.get("ub") is None and is_te(gemm)
+    """Whether this is TE 2's own GEMM, with no communication and no activation inside it."""
+    return "out_dtype" in options and options.get("ub") is None and not options.get("gelu") and is_te(gemm)
 
 
-def fprop(x: Tensor, codes: Codes, weight: Codes, bias: Tensor | None) -> Tensor:
-    """`x` gives the shape and the type, and `codes` the values."""
+def fprop(x: Tensor, codes: Codes, weight: Codes, bias: Tensor | None, fast: bool) -> Tensor:
+    """`x` gives the shape and the type, and `codes` the values. `fast` sums in fewer bits, as TE's FP8 does."""
     rows = codes.codes.view(-1, x.shape[-1])
-    y = torch._scaled_mm(rows, weight.codes.T, codes.scales, weight.scales.t(), out_dtype=x.dtype)
+    y = torch._scaled_mm(rows, weight.codes.T, codes.scales, weight.scales.t(), out_dtype=x.dtype, use_fast_accum=fast)
     if bias is not None:
         y += bias
     return y.view(*x.shape[:-1], -1).detach()
@@ -64,8 +64,7 @@ def fprop(x: Tensor, codes: Codes, weight: Codes, bias: Tensor | None) -> Tensor
 
 def has_fp8_gradients(quantizers: Quantizers, dtype: torch.dtype) -> bool:
     """Not in FP16: E5M2 saturates, which would hide an overflow from loss scaling."""
-    operands = quantizers.formats.get("weight"), quantizers.formats.get("input")
-    return quantizers.fp8_gradients and dtype == torch.bfloat16 and operands == _PER_TENSOR
+    return quantizers.fp8_gradients and dtype == torch.bfloat16
 
 
 def cast_gradient(dy: Tensor) -> Any:

@@ -1,6 +1,6 @@
 """What every layer family answers: which weights it has, how they are sharded, how its GEMM is reached."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +11,7 @@ from te_quant.collectives import Groups, spanning
 from te_quant.errors import QuantizationError
 from te_quant.formats.reference import Matrices
 from te_quant.numerics import straight_through
-from te_quant.patches.swap import Override
+from te_quant.patches.swap import Override, Swap
 from te_quant.quantizer import Quantizers, Site
 from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modules
 from te_quant.weights import wait_for_weights
@@ -30,6 +30,8 @@ class Layer(Site):
     """The module classes of this family, as "package.Class"."""
     observed: ClassVar[tuple[str, ...]] = ("input",)
     """The activations that calibration checks, even where no scale is held for them."""
+    patch: ClassVar[Callable[[], Swap[Any]] | None] = None
+    """Gives the swap that `run` enters, if it enters one."""
 
     def __init__(self, place: Place, quantizers: Quantizers) -> None:
         self.place, self.module, self.name = place, place.module, place.label

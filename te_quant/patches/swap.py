@@ -32,6 +32,10 @@ class Swap(Generic[T]):
     def __call__(self, value: T) -> "Scope[T]":
         return Scope(self, value)
 
+    def held(self) -> "Scope[Any]":
+        """Keep the replacements in place, and change nothing for this thread."""
+        return Scope(self, self.current.value)
+
 
 class Scope(Generic[T]):
     """One use of a swap. A class and not a generator, because every layer enters several per pass."""

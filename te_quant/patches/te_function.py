@@ -5,17 +5,18 @@ offloading are untouched. It is handed a quantized input, which it saves for wgr
 dgrad GEMMs are handed the quantized weight. That is the straight-through estimator.
 """
 
+from collections.abc import Callable
 from functools import partial, wraps
-from itertools import takewhile
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from te_quant.errors import QuantizationError
 from te_quant.patches.swap import Current, Swap, once
-from te_quant.patches.te_pass import FPROP, Pass
-from te_quant.patches.te_releases import Layout, layout
+from te_quant.patches.te_pass import MlpPass, Pass
+from te_quant.patches.te_releases import FUNCTIONS, Layout, Name, layout
 from te_quant.quantizer import Quantizers
 
 
@@ -27,54 +28,77 @@ def refuse_fp8_autocast(te: Layout, quantizers: Quantizers) -> None:
         )
 
 
-def function_target(function: str) -> tuple[Any, str, Any]:
-    """What a `Swap` needs to replace the TE function of this name."""
+def patch_of(function: str, direct: Callable[..., Any] | None = None) -> Swap[Any]:
+    """A swap of the TE function of this name, whose value is the `Quantizers` of its GEMM, or an MLP's pair.
+
+    `direct(te, quantizers, module, ...)` may run the module's whole forward pass instead, or return None.
+    """
     te = layout(function)
-    return te.namespace, function, partial(_quantized_function, te, _operand_swap(function))
+    swap: Swap[Any] = Swap(
+        (te.namespace, function, lambda original, _: _quantized_function(te, swap, original)),
+        (te.module_class, "forward", partial(_quantized_forward, te, direct)),
+    )
+    return swap
+
+
+def _quantized_forward(te: Layout, direct: Callable[..., Any] | None, original: Any, current: Current[Any]) -> Any:
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if (quantizers := current.value) is None:
+            return original(module, *args, **kwargs)
+        if torch.compiler.is_compiling():  # TE would call a custom op, and not its function
+            return torch.compiler.disable(forward)(module, *args, **kwargs)
+        result = direct and direct(te, quantizers, module, *args, **kwargs)
+        return original(module, *args, **kwargs) if result is None else result
+
+    return wraps(original)(forward)
 
 
 @once
-def _operand_swap(function: str) -> Swap[Pass]:
-    te = layout(function)
-    return Swap((*te.gemm, _quantized_gemm), *([(*te.norm, _quantized_norm)] if te.norm else []))
+def _operand_swap(gemm: Name) -> Swap[Any]:
+    """In 1.x, two of TE's functions call one GEMM of one owner. They must share its swap."""
+    targets: dict[Name, Any] = {}
+    for te in (te for te in map(layout, FUNCTIONS) if gemm in te.gemms):
+        targets |= dict.fromkeys(te.gemms, _quantized_gemm)
+        if te.norm:
+            targets[te.norm] = _quantized_norm
+        if te.activation:
+            targets |= zip(te.activation, (_quantized_activations, _quantized_activation), strict=True)
+    return Swap(*((*name, wrap) for name, wrap in targets.items()))
 
 
-def _quantized_function(te: Layout, operands: Swap[Pass], original: Any, current: Current[Quantizers]) -> type:
-    grouped = te.function == "_GroupedLinear"
+def _quantized_function(te: Layout, swap: Swap[Any], original: Any) -> type:
+    operands = _operand_swap(te.gemms[0])
 
     def forward(ctx: Any, *args: Any) -> Any:
-        quantizers = current.value
-        if quantizers is None:
-            return original.forward(ctx, *args)
-        refuse_fp8_autocast(te, quantizers)
-        weights = list(takewhile(_is_matrix, args[te.weight :])) if grouped else args[te.weight]
-        this = Pass(quantizers, quantizers.weight(weights))
+        if (value := swap.current.value) is None:
+            with operands(None):  # this may be a recomputation inside a quantized layer's backward pass
+                return original.forward(ctx, *args)
+        every = value if te.activation else [value]
+        refuse_fp8_autocast(te, every[0])
+        passes = [Pass(own, own.weight(weight)) for own, weight in zip(every, te.weights_among(args), strict=True)]
+        first, this = passes[0], MlpPass(passes) if te.activation else passes[0]
         if te.norm is None:
             x = args[te.input]
-            if (quantized := this.quantize_input(x, in_place=False)) is not x:
+            if (quantized := first.quantize_input(x, in_place=False)) is not x:
                 # Some releases decide on dgrad from this flag.
                 args = (*args[: te.input], quantized.requires_grad_(x.requires_grad), *args[te.input + 1 :])
         with operands(this):
             result = original.forward(ctx, *args)
-        if this.path is None:
-            raise QuantizationError(
-                f"{quantizers.site.name}: Transformer Engine took a GEMM that te_quant cannot reach; "
-                "turn use_grouped_tensor off, or skip this layer."
-            )
-        quantizers.switches.path = this.path
-        if ctx is not None and this.weight is not None:
-            ctx.start_backward = this.backward()
+        for done in passes:
+            done.finish()
+        if ctx is not None:
+            ctx.start_backward = this.backward(te.recomputes) if isinstance(this, MlpPass) else this.backward()
         if not isinstance(result, tuple):
-            return quantizers.activation("output", result)
+            return every[-1].activation("output", result)
         output, *others = result
-        if this.norm_output is not None and others[0] is not None:
-            others[0] = _as_returned(te, quantizers, this.norm_output, others[0])
-        return quantizers.activation("output", output), *others
+        if first.norm_output is not None and others[0] is not None:
+            others[0] = _as_returned(te, every[0], first.norm_output, others[0])
+        return every[-1].activation("output", output), *others
 
     def backward(ctx: Any, *grads: Any) -> Any:
         if not hasattr(ctx, "start_backward"):
             return original.backward(ctx, *grads)
-        with operands(ctx.start_backward()):
+        with swap.held(), operands(ctx.start_backward()):
             return original.backward(ctx, *grads)
 
     # A subclass, because TE reaches its own helpers through the name that this replaces.
@@ -84,11 +108,7 @@ def _quantized_function(te: Layout, operands: Swap[Pass], original: Any, current
     return type(f"_Quantized{te.function[1:]}", (original,), methods)
 
 
-def _is_matrix(x: Tensor | None) -> bool:
-    return x is not None and x.dim() > 1
-
-
-def _quantized_gemm(original: Any, current: Current[Pass]) -> Any:
+def _quantized_gemm(original: Any, current: Current[Pass | MlpPass]) -> Any:
     def gemm(*args: Any, **options: Any) -> Any:
         this = current.value
         return original(*args, **options) if this is None else this.gemm(original, *args, **options)
@@ -96,20 +116,36 @@ def _quantized_gemm(original: Any, current: Current[Pass]) -> Any:
     return wraps(original)(gemm)
 
 
-def _quantized_norm(original: Any, current: Current[Pass]) -> Any:
+def _quantized_norm(original: Any, current: Current[Pass | MlpPass]) -> Any:
     """The norm's output is what TE gathers, multiplies and saves; the norm's own backward never reads it."""
 
     def norm(*args: Any, **kwargs: Any) -> Any:
-        this = current.value
         output, *statistics = original(*args, **kwargs)
-        if this is not None and this.layout == FPROP:
-            if this.quantizers.site.may_return_norm_output():
-                this.norm_output = output.clone()
-            # In place, because in 1.x this may be the communication buffer.
-            this.quantize_input(output, in_place=True)
+        if current.value is not None:
+            current.value.normalized(output)
         return output, *statistics
 
     return norm
+
+
+def _quantized_activation(original: Any, current: Current[Pass | MlpPass]) -> Any:
+    """Likewise for an MLP's activation, whose backward reads only its input."""
+
+    def activation(*args: Any, **kwargs: Any) -> Tensor:
+        output = original(*args, **kwargs)
+        if isinstance(current.value, MlpPass):
+            current.value.activated(output)
+        return output
+
+    return activation
+
+
+def _quantized_activations(original: Any, current: Current[Pass | MlpPass]) -> Any:
+    def forward_and_backward(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        forward, *backward = original(*args, **kwargs)
+        return _quantized_activation(forward, current), *backward
+
+    return forward_and_backward
 
 
 def _as_returned(te: Layout, quantizers: Quantizers, unquantized: Tensor, returned: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from te_quant.patches.direct import Weights, is_ordinary
-from te_quant.patches.swap import Current, Swap, once
-from te_quant.patches.te_function import function_target, refuse_fp8_autocast
+from te_quant.patches.swap import once
+from te_quant.patches.te_function import patch_of, refuse_fp8_autocast
 from te_quant.patches.te_linear import TELinear
-from te_quant.patches.te_releases import has_single_grouped_weight, layout
+from te_quant.patches.te_releases import Layout
 from te_quant.quantizer import Quantizers
 
 Splits = Tensor | list[int]
@@ -25,27 +25,22 @@ LARGEST_PRODUCT = 2**36
 """Tokens x inputs x outputs of the average expert. Above this, cuBLAS's faster GEMMs hide TE's launches."""
 
 
-@once
-def _swap() -> Swap[Quantizers]:
-    module_class = layout("_GroupedLinear").module_class
-    return Swap(function_target("_GroupedLinear"), (module_class, "forward", _quantized_forward))
+_patch = once(lambda: patch_of("_GroupedLinear", _grouped_forward))
 
 
 def grouped_linear(quantizers: Quantizers) -> AbstractContextManager[Quantizers]:
     """A context in which this thread's `te.GroupedLinear` layers are quantized, each expert with its own scales."""
-    return _swap()(quantizers)
+    return _patch()(quantizers)
 
 
 class TEGroupedLinear(TELinear):
     classes = ("transformer_engine.GroupedLinear",)
-    function = "_GroupedLinear"
+    patch = staticmethod(_patch)
 
     def weights(self) -> list[Tensor]:
-        return _parameters(self.module, "weight")
+        return Weights.of(_parameters(self.module, "weight")).matrices()
 
     def refusal(self) -> str | None:
-        if has_single_grouped_weight(self.module):
-            return "its experts share one parameter; turn single_grouped_weight and single_grouped_bias off"
         if getattr(self.module, "num_virtual_experts", 0):
             return "it has virtual experts, whose weights change between microbatches; turn them off"
         return super().refusal()
@@ -67,40 +62,45 @@ def _names(kind: str, count: int) -> list[str]:
 
 
 def _parameters(module: Any, kind: str) -> list[Tensor]:
+    """One for each expert, or from 2.14 on maybe one for all."""
+    if (single := module._parameters.get(kind)) is not None:
+        return [single]
     return list(map(module._parameters.__getitem__, _names(kind, module.num_gemms)))
 
 
-def _quantized_forward(original: Any, current: Current[Quantizers]) -> Any:
-    te = layout("_GroupedLinear")
+def _grouped_forward(
+    te: Layout,
+    quantizers: Quantizers,
+    module: Any,
+    inp: Tensor,
+    m_splits: Splits,
+    is_first_microbatch: bool | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The module's result, or None if TE must run it."""
+    parameters = _parameters(module, "weight")
+    if args or kwargs or not _takes_one_launch(module, inp, m_splits, parameters[0]):
+        return None
+    refuse_fp8_autocast(te, quantizers)
+    from te_quant.patches.grouped_function import grouped_forward
 
-    def forward(
-        module: Any, inp: Tensor, m_splits: Splits, is_first_microbatch: bool | None = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        quantizers = current.value
-        if quantizers is None or args or kwargs or not _takes_one_launch(module, inp, m_splits):
-            return original(module, inp, m_splits, is_first_microbatch, *args, **kwargs)
-        refuse_fp8_autocast(te, quantizers)
-        from te_quant.patches.grouped_function import grouped_forward
-
-        biases = _parameters(module, "bias") if module.use_bias else []
-        weights = Weights.of(_parameters(module, "weight"), module.fuse_wgrad_accumulation, is_first_microbatch)
-        output = grouped_forward(quantizers, inp, m_splits, weights, torch.stack(biases) if module.apply_bias else None)
-        if module.return_bias:
-            return output, biases or [getattr(module, name) for name in _names("bias", module.num_gemms)]
-        return output
-
-    return forward
+    biases = _parameters(module, "bias") if module.use_bias else []
+    weights = Weights.of(parameters, module.fuse_wgrad_accumulation, is_first_microbatch)
+    output = grouped_forward(quantizers, inp, m_splits, weights, torch.stack(biases) if module.apply_bias else None)
+    if module.return_bias:
+        return output, biases or [getattr(module, name) for name in _names("bias", module.num_gemms)]
+    return output
 
 
-def _takes_one_launch(module: Any, x: Tensor, splits: Splits | Sequence[int]) -> bool:
-    weight = module._parameters.get("weight0")
-    if not is_ordinary(module, x, weight) or has_single_grouped_weight(module) or len(splits) != module.num_gemms:
+def _takes_one_launch(module: Any, x: Tensor, splits: Splits | Sequence[int], weight: Tensor) -> bool:
+    if not is_ordinary(module, x, weight) or "bias" in module._parameters or len(splits) != module.num_gemms:
         return False
     if isinstance(splits, Tensor):
         if not splits.is_cpu:
             return True
         splits = splits.tolist()
-    if x.numel() * len(weight) > LARGEST_PRODUCT * module.num_gemms:
+    if x.numel() * weight.shape[-2] > LARGEST_PRODUCT * module.num_gemms:
         return False
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # a graph cannot hold the copy of the counts
         return False

@@ -5,27 +5,23 @@ from typing import Any, ClassVar
 
 import torch
 
-from te_quant.patches.dense_function import forward_target
+from te_quant.patches.dense_function import dense_forward
 from te_quant.patches.layer import ParallelLayer
-from te_quant.patches.swap import Swap, once
-from te_quant.patches.te_function import function_target
-from te_quant.patches.te_releases import layout
+from te_quant.patches.swap import once
+from te_quant.patches.te_function import patch_of
 from te_quant.quantizer import Quantizers
 
-
-@once
-def _swap() -> Swap[Quantizers]:
-    return Swap(function_target("_Linear"), forward_target("_Linear"))
+_patch = once(lambda: patch_of("_Linear", dense_forward))
 
 
 def linear(quantizers: Quantizers) -> AbstractContextManager[Quantizers]:
     """A context in which this thread's `te.Linear` layers are quantized."""
-    return _swap()(quantizers)
+    return _patch()(quantizers)
 
 
 class TELinear(ParallelLayer):
     classes: ClassVar[tuple[str, ...]] = ("transformer_engine.Linear",)
-    function = "_Linear"
+    patch = staticmethod(_patch)
 
     def parts(self) -> list[torch.Tensor]:
         """With `parameters_split`, the weight is several parameters."""
@@ -36,11 +32,11 @@ class TELinear(ParallelLayer):
         return parts[0] if len(parts) == 1 else torch.cat([part.detach() for part in parts])
 
     def refusal(self) -> str | None:
-        layout(self.function)
+        self.patch()  # an unknown release raises
         if getattr(self.module, "primary_weights_in_fp8", False):
             return "its parameters are stored in FP8; build the model without FP8 parameters"
         return None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        with linear(self.quantizers):
+        with self.patch()(self.quantizers):
             return self.plain(*args, **kwargs)

@@ -34,7 +34,7 @@ def curve(recipe, seed):
 @pytest.mark.parametrize(
     ("recipe", "dense_path"),
     [
-        (tq.Recipe.preset("nvfp4"), "Transformer Engine's GEMM"),
+        (tq.Recipe.preset("nvfp4"), "PyTorch's GEMM"),
         (tq.Recipe.preset("fp8"), "FP8 GEMM"),
         (tq.Recipe.preset("fp8", fp8_gradients=True), "FP8 GEMMs with FP8 gradients"),
     ],

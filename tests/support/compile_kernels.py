@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from te_quant import numerics
 from te_quant.formats.reference import Codes
-from te_quant.kernels import grouped_gemm
+from te_quant.kernels import decode, grouped_gemm
 from te_quant.kernels.launch import Launcher
 from tests.support.samples import FORMATS, FP8_OPERANDS
 
@@ -53,6 +53,7 @@ def main():
         for format in FP8_OPERANDS:
             for codes_only in (False, True):
                 numerics.round_trip(x, format, codes=Codes.room_for(x, format), codes_only=codes_only)
+            decode.values(Codes.room_for(x, format), format, x.dtype)
         for tensors in (x.half(), x.float(), [x, x]):
             numerics.round_trip(tensors, FORMATS[3], torch.zeros(2 * len(tensors) + 1)[1:])
             numerics.round_trip(tensors, FORMATS[2], None, numerics.measure(tensors, per_row=True))

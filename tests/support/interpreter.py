@@ -24,6 +24,8 @@ def _rounding_cast(self, source, target):
 
 def _float8_cast(self, source, target, rounding):
     """The interpreter mistakes float8's subnormals and NaN."""
+    if (source.dtype.scalar, target.scalar) == (tl.float8e4nv, tl.float32):
+        return TensorHandle(torch.from_numpy(source.data.copy()).view(torch.float8_e4m3fn).float().numpy(), tl.float32)
     assert (source.dtype.scalar, target.scalar) == (tl.float32, tl.float8e4nv)
     codes = torch.from_numpy(source.data.copy()).to(torch.float8_e4m3fn)
     return TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)

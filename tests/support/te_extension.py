@@ -1,6 +1,6 @@
 """Plain PyTorch in place of Transformer Engine's compiled extension, so that its Python code runs on a CPU.
 
-Only the GEMMs, the norms and the optimizer's kernels exist. Calling anything else raises.
+Only the GEMMs, the norms, three activations and the optimizer's kernels exist. Calling anything else raises.
 """
 
 import enum
@@ -11,10 +11,13 @@ import os
 import re
 import sys
 import types
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.nn import functional
 
 from te_quant.megatron import cpu_mode
 
@@ -58,12 +61,64 @@ def gemm(a, transpose_a, b, transpose_b, out, dtype, bias, grad, accumulate):
     return out, left.sum(0).to(bias.dtype) if has_bias and grad else None
 
 
-def generic_gemm(a, ta, b, tb, out, quantizer, out_dtype, bias, _, gelu, __, grad, ___, size, accumulate, *_rest, **kw):
+ACTIVATIONS = {
+    "gelu": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu": functional.relu,
+    "swiglu": lambda x: functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+}
+
+
+def activation_forward(name, x, *unused):
+    return ACTIVATIONS[name](x.detach().float()).to(x.dtype)
+
+
+@torch.enable_grad()
+def activation_backward(name, dy, x, *unused):
+    exact = x.detach().float().requires_grad_()
+    return torch.autograd.grad(ACTIVATIONS[name](exact), exact, dy.float())[0].to(x.dtype)
+
+
+def gelu_epilogue(y, gelu_input, grad):
+    """Forward keeps the GELU's input, and backward multiplies by its derivative there."""
+    if not grad:
+        gelu_input.copy_(y)
+    y.copy_(activation_backward("gelu", y, gelu_input) if grad else activation_forward("gelu", y))
+
+
+def generic_gemm(a, ta, b, tb, out, quantizer, out_dtype, bias, _, gelu, kept, grad, __, size, accumulate, *___, **kw):
     assert quantizer is None
-    assert not gelu
     assert kw.get("alpha", 1) == 1
     dtype = a.dtype if out_dtype is None else DTYPES[out_dtype.name]
-    return *gemm(a, ta, b, tb, out, dtype, bias, grad, accumulate), None, None
+    y, bias_grad = gemm(a, ta, b, tb, out, dtype, bias, grad, accumulate)
+    if gelu:
+        gelu_epilogue(y, kept := kept if grad else torch.empty_like(y), grad)
+    return y, bias_grad, kept, None
+
+
+def release_1_gemm(*v):
+    grouped_gemm([v[0]], v[4], [v[5]], v[9], [v[10]], None, [v[14]], False, v[17], v[20])
+    if v[16].numel():
+        gelu_epilogue(v[10], v[16], v[17])
+
+
+def grouped_tensor_gemm(a, b, out, *, layout="TN", accumulate=False, bias=None, **unused):
+    """In the place of the Python function around cuBLAS's grouped GEMM, which asks the GPU for its workspace."""
+
+    def members(x):
+        if isinstance(x, list):
+            return x
+        if x.first_dims is None:
+            return list(x.rowwise_data.view(x.num_tensors, *x.tensor_shapes[0]))
+        return x.rowwise_data.view(x.logical_shape).split(x.first_dims.tolist())
+
+    biases = [None] * b.num_tensors if bias is None else bias.rowwise_data.view(b.num_tensors, -1)
+    grouped_gemm(
+        members(a), layout[0] == "T", members(b), layout[1] == "T", members(out), None, biases, False, False, accumulate
+    )
+
+
+def splits_to_offsets(splits, stride):
+    return functional.pad(splits.cumsum(0), (1, 0)) * stride
 
 
 def grouped_gemm(a, ta, b, tb, out, splits, bias, single_output, grad, accumulate):
@@ -140,6 +195,10 @@ def build_extension(root):
         rmsnorm_fwd=lambda x, w, eps, out, q, dtype, margin, zc: norm_forward(x, w, None, eps, out, zc),
         layernorm_bwd=norm_backward,
         rmsnorm_bwd=lambda dy, x, *rest: norm_backward(dy, x, None, *rest)[:2],
+        **{name: partial(activation_forward, name) for name in ACTIVATIONS},
+        **{f"d{name}": partial(activation_backward, name) for name in ACTIVATIONS},
+        splits_to_offsets=splits_to_offsets,
+        splits_to_offsets_multi=lambda v, device, strides, **kw: (v, [splits_to_offsets(v, s) for s in strides]),
         multi_tensor_adam=adam,
         multi_tensor_l2norm=l2_norm,
         multi_tensor_scale=scale,
@@ -152,7 +211,8 @@ def add_release_1(tex):
     """1.x has other signatures, reaches its GEMMs as TorchScript ops, and imports parts of torch that are gone."""
     ops = torch.ops.tex_ts
     ops.te_grouped_gemm_ts = lambda *v: grouped_gemm(v[0], v[4], v[5], v[9], v[10], None, v[15], False, v[18], v[21])
-    ops.te_gemm_ts = lambda *v: grouped_gemm([v[0]], v[4], [v[5]], v[9], [v[10]], None, [v[14]], False, v[17], v[20])
+    ops.te_gemm_ts = release_1_gemm
+    vars(ops).update({f"{name}_ts": partial(activation_forward, name) for name in ACTIVATIONS})
     ops.layernorm_fwd_inf_ts = lambda x, w, b, eps, margin, zc: norm_forward(x, w, b, eps, None, zc)[0]
     ops.rmsnorm_fwd_inf_ts = lambda x, w, eps, margin, zc: norm_forward(x, w, None, eps, None, zc)[0]
     vars(tex).update(
@@ -165,12 +225,21 @@ def add_release_1(tex):
     torch.onnx._type_utils = mock.MagicMock()
 
 
+def fake_flash_attention():
+    """Releases before 1.12 insist on this CUDA extension, even where they never call it."""
+    for name in ("flash_attn", "flash_attn.flash_attn_interface", "flash_attn_2_cuda"):
+        sys.modules[name] = mock.MagicMock(__spec__=None)
+    version = importlib.metadata.version
+    return mock.patch("importlib.metadata.version", lambda name: "2.0.6" if name == "flash-attn" else version(name))
+
+
 def install():
     """Import the Transformer Engine that is on the path, over the stand-in."""
     if "transformer_engine_torch" in sys.modules:
         return
     cpu_mode.enable()
     os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_TORCH_COMPILE="0")  # the first keeps it from loading its library
+    os.environ.update(NVTE_FUSED_ATTN="0", NVTE_FLASH_ATTN="0", NVTE_MASKED_SOFTMAX_FUSION="0")  # its plain attention
     package = importlib.metadata.distribution("transformer_engine")
     root = Path(package.locate_file("transformer_engine"))
     tex = sys.modules["transformer_engine_torch"] = build_extension(root)
@@ -190,7 +259,12 @@ def install():
     spec = importlib.util.find_spec("transformer_engine.pytorch")
     top.pytorch = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     source = Path(spec.origin).read_text().replace("\n_load_library()\n", "\n\n")  # how 1.x and 2.1 load it
-    exec(compile(source, spec.origin, "exec"), vars(top.pytorch))
+    with fake_flash_attention() if package.version.startswith(("1.9.", "1.10.", "1.11.")) else nullcontext():
+        exec(compile(source, spec.origin, "exec"), vars(top.pytorch))
+    # The CPU's generator has no state that a graph could hold.
+    vars(top.pytorch.module.layernorm_mlp).update(
+        _get_cuda_rng_state=torch.get_rng_state, _set_cuda_rng_state=torch.set_rng_state
+    )
 
     # Without an accelerator, torch.device(0) raises.
     top.pytorch.GroupedLinear.__init__ = cpu_mode.on_cpu(top.pytorch.GroupedLinear.__init__)

@@ -1,8 +1,13 @@
 """Transformer Engine's three layer types, and what they must compute, in float64."""
 
+import inspect
+
+import pytest
 import torch
 import transformer_engine.pytorch as te
 from torch.nn import functional
+from transformer_engine.pytorch import cpp_extensions
+from transformer_engine.pytorch.module import grouped_linear, layernorm_linear, layernorm_mlp, linear
 
 import te_quant as tq
 from te_quant.formats import reference
@@ -11,6 +16,24 @@ from tests.support.samples import relative_error
 
 INPUTS, OUTPUTS, TOKENS = 256, 160, 48
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 6e-3, torch.float16: 1e-3}
+
+
+def snapshot():
+    """Everything in TE that a patch replaces or might."""
+    functions = (
+        linear._Linear,
+        layernorm_linear._LayerNormLinear,
+        layernorm_mlp._LayerNormMLP,
+        grouped_linear._GroupedLinear,
+    )
+    classes = te.Linear, te.LayerNormLinear, te.LayerNormMLP, te.GroupedLinear
+    owners = linear, layernorm_linear, layernorm_mlp, grouped_linear, cpp_extensions, *classes, *functions
+    return [{name: id(value) for name, value in vars(owner).items() if not name.startswith("__")} for owner in owners]
+
+
+def needs(layer, option):
+    if option not in inspect.signature(layer.__init__).parameters:
+        pytest.skip(f"this release of Transformer Engine has no {option}")
 
 
 def rounded(x, format, dtype, extent=None):

@@ -54,7 +54,7 @@ def test_nan_reaches_the_output(preset, through):
 def test_other_shapes_and_formats_keep_the_16_bit_gemm(preset, shape, through):
     case = Case("linear", torch.bfloat16, shape=shape).quantize(preset)
     case.run_and_check()
-    assert path(case, through) == "Transformer Engine's GEMM"
+    assert path(case, through) in ("Transformer Engine's GEMM", "PyTorch's GEMM")
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

@@ -41,7 +41,13 @@ def test_every_preset(preset, kind, dtype, through):
         assert torch.equal(case(), y)
     path = "Transformer Engine's GEMM"
     if through == "ours":
-        path = "grouped Triton GEMM" if kind == "grouped" else path + ", called directly" * HAS_PLAIN_KERNELS
+        path = (
+            "grouped Triton GEMM"
+            if kind == "grouped"
+            else "PyTorch's GEMM, called directly"
+            if HAS_PLAIN_KERNELS
+            else path
+        )
     assert tq.report(case.module).layers[0].path == path
 
 

@@ -9,24 +9,17 @@ import pytest
 import torch
 import transformer_engine
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch import cpp_extensions
-from transformer_engine.pytorch.module import grouped_linear, layernorm_linear, linear
+from transformer_engine.pytorch.module import linear
 
 import te_quant as tq
 from te_quant import patches
 from te_quant.patches import te_releases
 from tests.support.machine import DEVICE, GPU
-from tests.te.layers import Case
+from tests.te.layers import Case, snapshot
 
 PATCHES = {"linear": patches.linear, "norm": patches.layernorm_linear, "grouped": patches.grouped_linear}
 kinds = pytest.mark.parametrize("kind", PATCHES)
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def snapshot():
-    functions = linear._Linear, layernorm_linear._LayerNormLinear, grouped_linear._GroupedLinear
-    owners = linear, layernorm_linear, grouped_linear, cpp_extensions, te.GroupedLinear, *functions
-    return [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
 
 
 @kinds
@@ -114,18 +107,11 @@ def test_unquantized_layers_may_use_fp8_autocast():
     assert model[0].weight.grad.isfinite().all()
 
 
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (lambda: te.ops.Sequential(te.ops.Linear(32, 32, device=DEVICE)), "op fuser"),
-        (lambda: te.LayerNormMLP(32, 32), "LayerNormMLP"),
-    ],
-)
-def test_modules_that_bypass_the_patches_are_refused(build, message):
-    if message == "op fuser" and transformer_engine.__version__.startswith("1.") and not GPU:
+def test_the_op_fuser_is_refused():
+    if transformer_engine.__version__.startswith("1.") and not GPU:
         pytest.skip("1.x builds its ops on a GPU only")
-    model = torch.nn.Sequential(te.Linear(32, 32), build())
-    with pytest.raises(tq.QuantizationError, match=rf"^1.*{message}.*skip this layer"):
+    model = torch.nn.Sequential(te.Linear(32, 32), te.ops.Sequential(te.ops.Linear(32, 32, device=DEVICE)))
+    with pytest.raises(tq.QuantizationError, match=r"^1.*op fuser.*skip this layer"):
         tq.prepare(model, "mxfp4")
     assert not hasattr(model[0], "te_quant")
     tq.prepare(model, tq.Recipe.preset("mxfp4", skip=["1"]))
@@ -153,3 +139,12 @@ def test_an_unknown_signature_is_refused(monkeypatch):
     monkeypatch.setattr(linear, "_Linear", Future)
     with pytest.raises(tq.QuantizationError, match=r"_Linear.forward\(arguments\).*1.9 to 2.22"):
         te_releases.layout.__wrapped__("_Linear")
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize("layer", [te.Linear, te.LayerNormMLP, lambda *sizes: te.GroupedLinear(2, *sizes)])
+def test_fp8_parameters_are_refused(layer):
+    with te.fp8_model_init():
+        module = layer(32, 32)
+    with pytest.raises(tq.QuantizationError, match="stored in FP8"):
+        tq.prepare(module, "mxfp4")

@@ -1,0 +1,36 @@
+"""Megatron's options under which a layer's weight is multiplied where no patch can reach."""
+
+import pytest
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import experts
+
+import te_quant as tq
+from tests.ranks.conftest import RUNTIME
+from tests.ranks.models import build
+
+pytestmark = pytest.mark.ranks(2)
+
+
+def test_the_legacy_grouped_mlp_is_refused(monkeypatch):
+    if not hasattr(experts, "GroupedMLP"):
+        pytest.skip("this Megatron has none")
+    monkeypatch.setattr(experts.gg, "assert_grouped_gemm_is_available", lambda: None)  # a CUDA extension
+    chunks = build("moe", moe_grouped_gemm=True, moe_use_legacy_grouped_gemm=True)
+    with pytest.raises(tq.QuantizationError, match=r"layers\.0\.mlp\.experts: the legacy GroupedMLP"):
+        tq.prepare(chunks, "nvfp4")
+    tq.prepare(chunks, tq.Recipe.preset("nvfp4", skip=["experts"]))
+
+
+@pytest.mark.skipif(not RUNTIME.transformer_engine, reason="needs Transformer Engine")
+def test_a_dense_mlp_on_the_op_fuser_is_refused():
+    if not hasattr(TransformerConfig, "use_transformer_engine_op_fuser"):
+        pytest.skip("this Megatron has no such setting")
+    with pytest.raises(tq.QuantizationError, match=r"layers\.0\.mlp\.linear_fc1: .*op fuser"):
+        tq.prepare(build("dense", use_transformer_engine_op_fuser=True), "nvfp4")
+
+
+def test_absorbed_mla_is_refused():
+    chunks = build("mla")
+    chunks[0].config.cache_mla_latents = True
+    with pytest.raises(tq.QuantizationError, match=r"layers\.0\.self_attention\.linear_kv_up_proj: absorbed MLA"):
+        tq.prepare(chunks, "nvfp4")
