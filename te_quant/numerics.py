@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from te_quant.errors import QuantizationError
-from te_quant.formats import Format, reference
+from te_quant.formats import Format, encoded, reference
+from te_quant.formats.encoded import Encoded
 from te_quant.formats.reference import Codes, Matrices
 
 TRITON_DEVICES = {"cuda"}
@@ -46,16 +47,29 @@ def round_trip(
 ) -> Tensor:
     """`reference.fake_quantize`, without gradient. Extents that are not given are taken from `x`."""
     one = x if isinstance(x, Tensor) else x[0]
-    if one.dtype not in DTYPES:
-        raise QuantizationError(f"cannot quantize a tensor of {one.dtype}; cast it to a 16- or 32-bit float.")
-    if one.shape[-1] % format.width_multiple:
-        raise QuantizationError(f"{format.misfit(one.shape[-1], 'columns')}.")
+    _require_fit(one, format)
     if one.numel() == 0:
         return x.detach() if isinstance(x, Tensor) else torch.stack(tuple(x)).detach()
     backend = _kernels() if uses_triton(one) else reference
     if whole is None and format.has_tensor_scale:
         whole = backend.measure(x)
     return backend.fake_quantize(x, format, whole, blocks, in_place, codes, codes_only)
+
+
+def encode(x: Matrices, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None) -> Encoded:
+    """The codes and scales behind `round_trip`, of one matrix or of a stack of experts."""
+    one = x if isinstance(x, Tensor) else x[0]
+    _require_fit(one, format)
+    if whole is None and format.has_tensor_scale:
+        whole = measure(x)
+    return encoded.encode(x, format, whole, blocks)
+
+
+def _require_fit(x: Tensor, format: Format) -> None:
+    if x.dtype not in DTYPES:
+        raise QuantizationError(f"cannot quantize a tensor of {x.dtype}; cast it to a 16- or 32-bit float.")
+    if x.shape[-1] % format.width_multiple:
+        raise QuantizationError(f"{format.misfit(x.shape[-1], 'columns')}.")
 
 
 class _StraightThrough(torch.autograd.Function):

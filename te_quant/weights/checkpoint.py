@@ -1,0 +1,149 @@
+"""Reading a Hugging Face checkpoint one tensor at a time."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from zipfile import is_zipfile
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from te_quant.errors import QuantizationError
+
+Location = str | PathLike[str]
+"""A folder, or a model's name on the Hugging Face Hub."""
+
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
+"""What lies beside the weights: configs, the tokenizer, chat templates, the model's own code and its licence."""
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.pt", "gptq_model*.safetensors")
+
+
+def locate(location: Location, weights: bool = True) -> Path:
+    """The folder itself, or the Hub's copy of the model: its small files, and with `weights` one set of those."""
+    if (folder := Path(location).expanduser()).is_dir():
+        return folder
+    if folder.exists():
+        raise QuantizationError(f"{location} is a file; name the folder that holds config.json and the weights.")
+    from huggingface_hub import snapshot_download
+
+    def download(*patterns: str) -> Path:
+        try:
+            return Path(snapshot_download(str(location), allow_patterns=list(patterns), ignore_patterns="*/*/*"))
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise QuantizationError(f"{location} is neither a folder nor a model on the Hub: {reason}") from error
+
+    folder = download(*SMALL_FILES)
+    for name in _WEIGHTS if weights else ():
+        if _weights_file(download(name, name.replace(".", "-*-of-*.")), name):
+            break
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise QuantizationError(f"{path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise QuantizationError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(values, dict):
+        raise QuantizationError(f"{path} must hold a JSON object, not {type(values).__name__}.")
+    return values
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """Tensors by name, on the CPU, from safetensors or pickled files, sharded or not.
+
+    Opening it checks that every file is whole and holds what the index says. Pickles cannot run code.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self.folder = locate(location)
+        main = next(filter(None, (_weights_file(self.folder, name) for name in _WEIGHTS)), None)
+        if main is None:
+            raise QuantizationError(f"{self.folder} has no weights: none of {', '.join(_WEIGHTS)}, nor their index.")
+        self.path = main
+        index = self._read_index() if main.suffix == ".json" else {}
+        paths = [self.folder / name for name in dict.fromkeys(index.values())] or [main]
+        self._shapes = {path: _read_shapes(path) for path in paths}
+        self._files = {key: self.folder / name for key, name in index.items()} or dict.fromkeys(
+            self._shapes[main], main
+        )
+        for key, path in self._files.items():
+            if key not in self._shapes[path]:
+                raise QuantizationError(f"{path} lacks {key}, which {main.name} says it holds; copy both again.")
+        self._pickle: tuple[Path, dict[str, Tensor]] | None = None
+
+    def _read_index(self) -> dict[str, str]:
+        index = read_json(self.path).get("weight_map")
+        if not (index and isinstance(index, dict) and all(isinstance(n, str) for n in index.values())):
+            raise QuantizationError(f'{self.path} has no "weight_map" from tensors to files.')
+        for name in index.values():
+            if Path(name).name != name:
+                raise QuantizationError(f"{self.path} names {name}, which is not a file beside it.")
+        return index
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder / "config.json")
+
+    def file(self, key: str) -> Path:
+        """The file that holds a tensor, or should have listed it."""
+        return self._files.get(key, self.path)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return self._shapes[self._files[key]][key]
+
+    def __getitem__(self, key: str) -> Tensor:
+        """A copy. A file that stayed mapped would count as resident memory, and could change under the tensor."""
+        path = self._files[key]
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                return file.get_tensor(key).clone()
+        if self._pickle is None or self._pickle[0] != path:
+            self._pickle = path, _unpickle(path)
+        return self._pickle[1][key].detach().clone(memory_format=torch.contiguous_format)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def _weights_file(folder: Path, pattern: str) -> Path | None:
+    return next((path for name in (pattern, f"{pattern}.index.json") for path in sorted(folder.glob(name))), None)
+
+
+def _read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    if not path.is_file():
+        raise QuantizationError(f"{path} is missing; copy the checkpoint again.")
+    if path.suffix != ".safetensors":
+        return {key: tuple(tensor.shape) for key, tensor in _unpickle(path).items()}
+    try:
+        with safe_open(path, "pt") as file:
+            return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
+    except (SafetensorError, OSError) as error:
+        raise QuantizationError(f"{path} is truncated or damaged ({error}); copy it again.") from error
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:  # files from before torch 1.6 are no archives, and cannot be mapped
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    except Exception as error:  # an unpickler raises whatever the bytes lead it to
+        raise QuantizationError(
+            f"{path} is truncated, damaged or holds more than tensors ({type(error).__name__}); "
+            "copy it again, or save it as safetensors."
+        ) from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise QuantizationError(f"{path} does not hold a state dict of tensors; save the model's state_dict().")
+    return tensors
