@@ -62,7 +62,7 @@ def encode(x: Matrices, format: Format, whole: Tensor | None = None, blocks: Ten
     _require_fit(one, format)
     if whole is None and format.has_tensor_scale:
         whole = measure(x)
-    return encoded.encode(x, format, whole, blocks)
+    return (_kernels() if uses_triton(one) else encoded).encode_matrices(x, format, whole, blocks)
 
 
 def _require_fit(x: Tensor, format: Format) -> None:

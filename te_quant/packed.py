@@ -1,6 +1,7 @@
 """A weight for inference, in no more memory than its bits and its scales."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -39,17 +40,28 @@ class PackedWeight(nn.Module):
         return "{}x{}, {}".format(*self.shape, self.format)
 
     def encoded(self) -> Encoded:
+        return Encoded(self.format, unpack_bits(self.codes, self.bits, self.shape[1]), self._scales())
+
+    def _scales(self) -> Scales:
         scale, zero_point = restore_scale(self.scale), self.zero_point
         if zero_point is not None:
             zero_point = unpack_bits(zero_point, self.bits, scale.numel()).view(scale.shape).float()
-        codes = unpack_bits(self.codes, self.bits, self.shape[1])
-        return Encoded(self.format, codes, Scales(scale, zero_point, self.global_scale))
+        return Scales(scale, zero_point, self.global_scale)
 
     def value(self, dtype: torch.dtype) -> Tensor:
         return self.encoded().value(dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(x, self.value(x.dtype), bias)
+
+    def embedding(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """The rows with these numbers. No other codes are unpacked."""
+        rows, (height, width) = ids.flatten(), self.format.block(*self.shape)
+        scale, zero_point, global_scale = self._scales()
+        scales = Scales(scale[rows // height], None if zero_point is None else zero_point[rows // height], global_scale)
+        by_row = replace(self.format, granularity="group", group_size=width, block_shape=None)
+        codes = unpack_bits(self.codes.index_select(0, rows), self.bits, self.shape[1])
+        return Encoded(by_row, codes, scales).value(dtype).view(*ids.shape, self.shape[1])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the model from device to device, but keep the types."""

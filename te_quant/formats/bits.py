@@ -8,12 +8,12 @@ from torch.nn.functional import pad
 
 
 def pack_bits(codes: Tensor, bits: int, word: torch.dtype = torch.uint8) -> Tensor:
-    """uint8 codes of 2, 4, 6 or 8 bits, as words of this type. Zeros fill up the last word of each row."""
+    """uint8 codes of `bits` bits, as words of this type. Zeros fill up the last word of each row."""
     count = 8 * word.itemsize // gcd(bits, 8 * word.itemsize)
     if codes.shape[-1] % count:
         codes = pad(codes, (0, -codes.shape[-1] % count))
-    if bits == 6:
-        codes, bits = torch.stack((codes & 3, codes >> 2 & 3, codes >> 4), -1).flatten(-2), 2
+    if 8 % bits:
+        codes, bits = _split(codes, bits, gcd(bits, 8)), gcd(bits, 8)
     while bits < 8:
         codes, bits = torch.add(codes[..., ::2], codes[..., 1::2], alpha=2**bits), 2 * bits
     return codes.contiguous().view(word)
@@ -21,10 +21,16 @@ def pack_bits(codes: Tensor, bits: int, word: torch.dtype = torch.uint8) -> Tens
 
 def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each row, as uint8."""
-    if bits == 6:
-        pairs = unpack_bits(words, 2, 3 * count)
-        return pairs[..., ::3] | pairs[..., 1::3] << 2 | pairs[..., 2::3] << 4
-    codes = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
-    if bits < 8:
-        codes = torch.stack([codes >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1).flatten(-2)
-    return codes[..., :count]
+    part = gcd(bits, 8)
+    parts = _split(words.flatten().view(torch.uint8).view(*words.shape[:-1], -1), 8, part)[..., : count * bits // part]
+    codes = parts[..., :: bits // part]
+    for index in range(1, bits // part):
+        codes = codes | parts[..., index :: bits // part] << index * part
+    return codes
+
+
+def _split(codes: Tensor, bits: int, part: int) -> Tensor:
+    """Each code as several shorter ones, lowest first."""
+    if part == bits:
+        return codes
+    return torch.stack([codes >> shift & 2**part - 1 for shift in range(0, bits, part)], -1).flatten(-2)

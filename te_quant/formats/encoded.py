@@ -37,7 +37,7 @@ class Encoded:
         rows, columns = self.shape
         height, width = self.format.block(rows, columns)
         scales = self._scales(lambda scale: scale.repeat_interleave(height, -2)[..., :rows, :, None], _append_axis)
-        numbers = code_values(self.format, self.codes.device)[self.codes.int()].unflatten(-1, (-1, width))
+        numbers = _numbers(self.codes, self.format).unflatten(-1, (-1, width))
         largest = reference.largest_value(dtype)
         return reference.decode(numbers, scales).add_(0.0).clamp_(-largest, largest).flatten(-2).to(dtype)
 
@@ -82,7 +82,7 @@ class Encoded:
         )
 
 
-def encode(x: Matrices, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None) -> Encoded:
+def encode_matrices(x: Matrices, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None) -> Encoded:
     """The codes and scales behind `reference.fake_quantize`. Several matrices come back as one stack.
 
     NaN and infinity have no code. They get that of zero, and the scales that they set are NaN.
@@ -102,12 +102,16 @@ def code_offset(format: Format) -> int:
     return 2 ** (ELEMENTS[format.element].bits - 1) if format.is_integer and format.symmetric else 0
 
 
-@cache
-def code_values(format: Format, device: torch.device) -> Tensor:
-    """The number that each bit pattern stands for, as float32."""
-    grid = ELEMENTS[format.element]
+def _numbers(codes: Tensor, format: Format) -> Tensor:
     if format.is_integer:
-        return torch.arange(2**grid.bits, dtype=torch.float32, device=device) - code_offset(format)
+        return codes.float().sub_(code_offset(format))
+    return _floats(format.element, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+@cache
+def _floats(element: str, device: torch.device) -> Tensor:
+    """The number that each bit pattern stands for."""
+    grid = ELEMENTS[element]
     fields = (divmod(pattern, 2**grid.mantissa_bits) for pattern in range(2 ** (grid.bits - 1)))
     sizes = [(m + (e > 0) * 2**grid.mantissa_bits) * 2.0 ** max(e - 1, 0) * grid.smallest for e, m in fields]
     sizes = [size if size <= grid.largest else float("nan") for size in sizes]

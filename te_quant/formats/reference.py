@@ -29,7 +29,8 @@ class Scales(NamedTuple):
 
     @property
     def step(self) -> Tensor:
-        return self.scale if self.global_scale is None else self.scale * self.global_scale
+        # compressed-tensors stores the reciprocal and divides by it. A product could differ from that in its last bit.
+        return self.scale if self.global_scale is None else self.scale / self.global_scale.reciprocal()
 
 
 class Codes(NamedTuple):

@@ -1,7 +1,7 @@
-"""One-pass kernels for `measure` and `fake_quantize` of `te_quant.formats.reference`."""
+"""One-pass kernels for `measure` and `fake_quantize` of `te_quant.formats.reference`, and for `encode_matrices`."""
 
 from functools import cache
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 import torch
@@ -10,9 +10,18 @@ import triton.language as tl
 from torch import Tensor
 
 from te_quant.formats import Format
-from te_quant.formats.reference import Codes, Matrices, largest_value
+from te_quant.formats.encoded import Encoded
+from te_quant.formats.reference import Codes, Matrices, Scales, largest_value
 from te_quant.kernels.launch import Launcher, locate, matrix_start
-from te_quant.kernels.rounding import Numerics, choose_step, decode, encode, extent_bits
+from te_quant.kernels.rounding import (
+    Numerics,
+    bit_patterns,
+    choose_scales,
+    choose_zero_point,
+    decode,
+    encode,
+    extent_bits,
+)
 
 QUANTIZE_TILE = 2048
 MEASURE_TILE = 16384
@@ -92,6 +101,26 @@ def measure_kernel(
     tl.atomic_max(extent + 1, above, exists, sem="relaxed")
 
 
+@triton.jit
+def _scales(x, whole, blocks, matrix, rows, row, exists, F: tl.constexpr, SHARING: tl.constexpr):
+    """SHARING says what has one scale: the "matrix", each "row" or each "tile"."""
+    if whole is not None:
+        whole += 2 * matrix
+    if SHARING == "matrix":
+        below, above = tl.load(whole), tl.load(whole + 1)
+    elif blocks is None:
+        below, above = extent_bits(x, 1 if SHARING == "row" else None, F.signed or not F.symmetric)
+        below, above = below.to(tl.float32, bitcast=True), above.to(tl.float32, bitcast=True)
+    elif SHARING == "row":
+        blocks += 2 * (matrix * rows + row)
+        below, above = tl.load(blocks, exists, 0.0), tl.load(blocks + 1, exists, 0.0)
+    else:
+        blocks += 2 * (matrix * tl.num_programs(0) + tl.program_id(0))
+        below, above = tl.load(blocks), tl.load(blocks + 1)
+    scale, global_scale, step = choose_scales(below, above, whole, F)
+    return below, scale, global_scale, step
+
+
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["whole", "blocks"])
 def fake_quantize_kernel(
     first,
@@ -112,24 +141,10 @@ def fake_quantize_kernel(
     PADDED_ROWS: tl.constexpr,
     PADDED_COLUMNS: tl.constexpr,
 ):
-    """SHARING says what has one scale: the "matrix", each "row" or each "tile"."""
     matrix = tl.program_id(1).to(tl.int64)
     row, exists, start, offsets, mask = _tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
     x = tl.load(matrix_start(first, table, matrix, rows * WIDTH) + start + offsets, mask, 0.0).to(tl.float32)
-    if whole is not None:
-        whole += 2 * matrix
-    if SHARING == "matrix":
-        below, above = tl.load(whole), tl.load(whole + 1)
-    elif blocks is None:
-        below, above = extent_bits(x, 1 if SHARING == "row" else None, F.signed or not F.symmetric)
-        below, above = below.to(tl.float32, bitcast=True), above.to(tl.float32, bitcast=True)
-    elif SHARING == "row":
-        blocks += 2 * (matrix * rows + row)
-        below, above = tl.load(blocks, exists, 0.0), tl.load(blocks + 1, exists, 0.0)
-    else:
-        blocks += 2 * (matrix * tl.num_programs(0) + tl.program_id(0))
-        below, above = tl.load(blocks), tl.load(blocks + 1)
-    step = choose_step(below, above, whole, F)
+    below, _, _, step = _scales(x, whole, blocks, matrix, rows, row, exists, F, SHARING)
     encoded = encode(x, step, below, F)
     if SHARING == "matrix" or blocks is not None:
         encoded += x - x  # NaN unless finite. A scale that was taken from x has seen to that already.
@@ -146,6 +161,47 @@ def fake_quantize_kernel(
             tl.store(scales, step, tl.program_id(0) == 0)
 
 
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["whole", "blocks"])
+def encode_kernel(
+    first,
+    table,
+    whole,
+    blocks,
+    codes,
+    scales,
+    zero_points,
+    global_scales,
+    rows: tl.int64,
+    F: tl.constexpr,
+    SHARING: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PADDED_ROWS: tl.constexpr,
+    PADDED_COLUMNS: tl.constexpr,
+):
+    matrix = tl.program_id(1).to(tl.int64)
+    row, exists, start, offsets, mask = _tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
+    x = tl.load(matrix_start(first, table, matrix, rows * WIDTH) + start + offsets, mask, 0.0).to(tl.float32)
+    below, scale, global_scale, step = _scales(x, whole, blocks, matrix, rows, row, exists, F, SHARING)
+    if SHARING == "row":
+        index, stores = matrix * rows + row, exists
+    elif SHARING == "tile":
+        index, stores = matrix * tl.num_programs(0) + tl.program_id(0), None
+    else:
+        index, stores = matrix, tl.program_id(0) == 0
+    tl.store(scales + index, scale, stores)
+    encoded = encode(x, step, below, F) + (x - x)
+    if zero_points is not None:
+        zero_point = choose_zero_point(step, below, F) + (step - step)
+        tl.store(zero_points + index, zero_point, stores)
+        encoded += zero_point
+    if global_scales is not None:
+        tl.store(global_scales + matrix, global_scale, tl.program_id(0) == 0)
+    patterns = bit_patterns(tl.where(encoded == encoded, encoded, 0.0), F)
+    tl.store(codes + matrix * rows * WIDTH + start + offsets, patterns, mask)
+
+
 @cache
 def _measure_plan(dtype: torch.dtype, width: int, per_row: bool, listed: bool) -> tuple[Tiling, Launcher]:
     tiling = Tiling.of_rows(width, MEASURE_TILE, MEASURE_TILE)
@@ -157,16 +213,34 @@ def _quantize_plan(
     format: Format, dtype: torch.dtype, columns: int, listed: bool, given: bool, with_codes: bool, codes_only: bool
 ) -> tuple[Tiling, Launcher]:
     """The flags say which of the pointers are None, which Triton compiles in."""
-    if format.block_shape:
-        sharing, tiling = "tile", Tiling(columns, *format.block_shape)
-    elif format.granularity == "tensor":
-        sharing, tiling = "matrix", Tiling.of_rows(_any_width(columns), QUANTIZE_TILE, QUANTIZE_TILE)
-    else:
-        longest = QUANTIZE_TILE if given else LONGEST_ROW
-        sharing, tiling = "row", Tiling.of_rows(format.group_size or columns, QUANTIZE_TILE, longest)
+    sharing, tiling = _tiling(format, columns, given)
     constants = {"F": Numerics.of(format), "SHARING": sharing, "LARGEST": largest_value(dtype)}
     groups = columns // tiling.width if with_codes and sharing == "row" else 1
     return tiling, tiling.launcher(fake_quantize_kernel, **constants, GROUPS=groups)
+
+
+@cache
+def _encode_plan(
+    format: Format, dtype: torch.dtype, columns: int, listed: bool, given: bool
+) -> tuple[Tiling, Launcher]:
+    sharing, tiling = _tiling(format, columns, given)
+    return tiling, tiling.launcher(encode_kernel, F=Numerics.of(format), SHARING=sharing)
+
+
+def _tiling(format: Format, columns: int, given: bool) -> tuple[str, Tiling]:
+    if format.block_shape:
+        return "tile", Tiling(columns, *format.block_shape)
+    if format.granularity == "tensor":
+        return "matrix", Tiling.of_rows(_any_width(columns), QUANTIZE_TILE, QUANTIZE_TILE)
+    longest = QUANTIZE_TILE if given else LONGEST_ROW
+    return "row", Tiling.of_rows(format.group_size or columns, QUANTIZE_TILE, longest)
+
+
+def _long_rows(x: Matrices, format: Format, columns: int) -> Tensor | None:
+    """The extents of rows or groups that are too long for one program to measure."""
+    if format.granularity == "tensor" or (width := format.block(1, columns)[1]) <= LONGEST_ROW:
+        return None
+    return measure((x if isinstance(x, Tensor) else torch.stack(tuple(x))).reshape(-1, width), per_row=True)
 
 
 def _any_width(columns: int) -> int:
@@ -201,12 +275,25 @@ def fake_quantize(
     else:
         count, one, result = len(x), x[0], first.new_empty((len(x), *x[0].shape))
     columns = one.shape[-1]
-    if columns > LONGEST_ROW and blocks is None and format.granularity != "tensor":
-        width = format.block(1, columns)[1]
-        if width > LONGEST_ROW:
-            blocks = measure((first if table is None else torch.stack(tuple(x))).view(-1, width), per_row=True)
+    if columns > LONGEST_ROW and blocks is None:
+        blocks = _long_rows(x, format, columns)
     flags = table is not None, blocks is not None, codes is not None, codes_only
     tiling, launch = _quantize_plan(format, first.dtype, columns, *flags)
     rows, values = one.numel() // tiling.width, None if codes_only else result
     launch(tiling.grid(rows, count), first, table, values, whole, blocks, *codes or (None, None), rows)
     return one.copy_(result) if in_place and first is not one else result
+
+
+def encode_matrices(x: Matrices, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None) -> Encoded:
+    first, table = locate(x)
+    stack, (rows, columns) = ((), x.shape) if isinstance(x, Tensor) else ((len(x),), x[0].shape)
+    height, width = format.block(rows, columns)
+    codes = first.new_empty((*stack, rows, columns), dtype=torch.uint8)
+    scale = first.new_empty((*stack, -(-rows // height), columns // width), dtype=torch.float32)
+    zero_point = None if format.symmetric else torch.empty_like(scale)
+    scales = Scales(scale, zero_point, scale.new_empty((*stack, 1, 1)) if format.has_global_scale else None)
+    blocks = _long_rows(x, format, columns) if blocks is None else blocks
+    tiling, launch = _encode_plan(format, first.dtype, columns, table is not None, blocks is not None)
+    rows = rows * columns // tiling.width
+    launch(tiling.grid(rows, prod(stack)), first, table, whole, blocks, codes, *scales, rows)
+    return Encoded(format, codes, scales)

@@ -20,6 +20,7 @@ _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 class Numerics:
     """A `Format` spelled out as constants. Triton keys its cache of compiled kernels on their values."""
 
+    bits: int
     integer: bool
     symmetric: bool
     signed: bool
@@ -38,6 +39,7 @@ class Numerics:
     def of(format: Format) -> "Numerics":
         element, scale = ELEMENTS[format.element], SCALE_TYPES[format.scale_type]
         return Numerics(
+            element.bits,
             format.is_integer,
             format.symmetric,
             format.grid == "signed",
@@ -79,10 +81,10 @@ def round_to_grid(x, MANTISSA_BITS: tl.constexpr, MIN_EXPONENT: tl.constexpr):
 
 
 @triton.jit
-def choose_step(below, above, whole, F: tl.constexpr):
-    """The distance between codes 0 and 1, for blocks of this extent. `whole` points at the tensor's extent."""
+def choose_scales(below, above, whole, F: tl.constexpr):
+    """The scale, the global scale and the distance between codes 0 and 1. `whole` points at the tensor's extent."""
     size = tl.maximum(below, above, _KEEP_NAN) if F.symmetric else below + above
-    scale = tl.div_rn(size, F.divisor)
+    scale, global_scale = tl.div_rn(size, F.divisor), 1.0
     if F.scale_type == "e4m3":
         amax = tl.maximum(tl.load(whole), tl.load(whole + 1), _KEEP_NAN)
         global_scale = tl.maximum(tl.div_rn(amax, F.divisor * F.largest_scale), _SMALLEST_SCALE) + (amax - amax)
@@ -97,9 +99,17 @@ def choose_step(below, above, whole, F: tl.constexpr):
     scale += size - size
     if F.signed:
         scale = tl.where(above > below, -scale, scale)
+    step = scale
     if F.scale_type == "e4m3":
-        scale *= global_scale
-    return scale
+        # For every E4M3 scale and every global scale, this is the correctly rounded scale / (1 / global_scale).
+        step = scale * global_scale
+        step = tl.fma(tl.fma(step, -tl.div_rn(1.0, global_scale), scale), global_scale, step)
+    return scale, global_scale, step
+
+
+@triton.jit
+def choose_zero_point(step, below, F: tl.constexpr):
+    return round_to_integer(tl.minimum(tl.div_rn(below, step), F.highest))
 
 
 @triton.jit
@@ -111,7 +121,7 @@ def encode(x, step, below, F: tl.constexpr):
     else:
         zero_point = 0.0
         if not F.symmetric:
-            zero_point = round_to_integer(tl.minimum(tl.div_rn(below, step), F.highest))
+            zero_point = choose_zero_point(step, below, F)
         first, last = (F.lowest - zero_point) * step, (F.highest - zero_point) * step
         x = tl.minimum(tl.maximum(x, tl.minimum(first, last)), tl.maximum(first, last))
     reciprocal = tl.div_rn(1.0, step)
@@ -120,6 +130,18 @@ def encode(x, step, below, F: tl.constexpr):
         # One Newton step gives the correctly rounded x / step, at a third of a division's cost.
         quotient = tl.fma(tl.fma(quotient, -step, x), reciprocal, quotient)
     return round_to_integer(quotient) if F.integer else round_to_grid(quotient, F.mantissa_bits, F.min_exponent)
+
+
+@triton.jit
+def bit_patterns(codes, F: tl.constexpr):
+    """What `Encoded` holds for these codes, which include their zero point."""
+    if F.integer:
+        patterns = codes.to(tl.int32) + (1 << (F.bits - 1) if F.symmetric else 0)
+    else:
+        # With the grid's least exponent moved to float32's, subnormal codes become subnormal numbers.
+        fields = (codes * 2.0 ** (-126 - F.min_exponent)).to(tl.int32, bitcast=True)
+        patterns = (fields & 0x7FFFFFFF) >> (23 - F.mantissa_bits) | tl.where(codes < 0, 1 << (F.bits - 1), 0)
+    return patterns.to(tl.uint8)
 
 
 @triton.jit
