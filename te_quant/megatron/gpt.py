@@ -1,7 +1,8 @@
 """Megatron's own `GPTModel`, DDP and optimizer, put together in one parallel layout."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from inspect import signature
 from typing import Any
 from unittest import mock
 
@@ -12,12 +13,13 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.module import Float16Module
-from torch import nn
+from torch import Tensor, nn
 
 from te_quant.errors import QuantizationError
+from te_quant.megatron.blueprint import Blueprint
 from te_quant.megatron.runtime import Runtime
 
 
@@ -91,6 +93,21 @@ class _RMSNorm(nn.RMSNorm):
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
 
+class _LatentAttention(nn.Module):
+    """Megatron's own core attention cannot take MLA's values, which are narrower than its keys."""
+
+    def __init__(self, config: TransformerConfig, softmax_scale: float, **unused: Any) -> None:
+        super().__init__()
+        if config.context_parallel_size > 1:
+            raise QuantizationError("context parallelism needs Transformer Engine's attention.")
+        self.scale = softmax_scale
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *unused: Any, **also_unused: Any) -> Tensor:
+        query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
+        output = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=self.scale)
+        return output.permute(2, 0, 1, 3).flatten(2)
+
+
 def build_gpt(
     runtime: Runtime,
     config: TransformerConfig,
@@ -99,15 +116,19 @@ def build_gpt(
     *,
     tied: bool = False,
     core_attention: type | None = None,
+    **arguments: Any,
 ) -> list[GPTModel]:
-    """This rank's pipeline chunks, not yet wrapped."""
+    """This rank's pipeline chunks, not yet wrapped. `arguments` are those of `GPTModel`."""
+    arguments = {"share_embeddings_and_output_weights": tied, "position_embedding_type": "rope"} | arguments
+    if core_attention is None and not (runtime.gpu and runtime.transformer_engine):
+        core_attention = _LatentAttention if config.multi_latent_attention else DotProductAttention
     stages = config.virtual_pipeline_model_parallel_size
     chunks = []
     for stage in range(stages) if stages else [None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about absent optional packages, and about GPTModel's successor
             spec = get_gpt_decoder_block_spec(config, runtime.transformer_engine, "RMSNorm", vp_stage=stage)
-            _adapt(spec, core_attention or (None if runtime.gpu else DotProductAttention))
+            _adapt(spec, core_attention)
             # The output layer is not TE's, and would need Apex to fuse its weight gradient.
             with mock.patch.object(tensor_parallel.layers, "_grad_accum_fusion_available", True):
                 chunk = GPTModel(
@@ -117,9 +138,8 @@ def build_gpt(
                     sequence_length,
                     pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
                     post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
-                    share_embeddings_and_output_weights=tied,
-                    position_embedding_type="rope",
                     vp_stage=stage,
+                    **arguments,
                 )
         if chunk.post_process:
             chunk.output_layer.gradient_accumulation_fusion = False
@@ -128,6 +148,31 @@ def build_gpt(
                 parameter.tensor_model_parallel = True  # or 0.16 leaves these shards out of the gradient norm
         chunks.append(chunk.to(runtime.device))
     return chunks
+
+
+def build_like(runtime: Runtime, blueprint: Blueprint, **settings: Any) -> list[GPTModel]:
+    """Chunks of a Hugging Face model's architecture. `settings` add the layout and whatever training needs."""
+    ours = dict(blueprint.settings)
+    latent = ours.get("multi_latent_attention")
+    if latent:
+        ours["apply_rope_fusion"] = False  # MLA's fused kernel is for YaRN alone
+    if ours.get("moe_router_enable_expert_bias"):
+        ours |= {"moe_router_dtype": "fp32", "moe_router_bias_update_rate": 0.0}
+    if ours.get("add_bias_linear"):
+        ours["bias_activation_fusion"] = False
+    ours |= settings
+    config_class = MLATransformerConfig if latent else TransformerConfig
+    known = {field.name for field in fields(config_class)}
+    arguments = {name: ours[name] for name in signature(GPTModel.__init__).parameters if name in ours}
+    yarn = {name: value for name, value in ours.items() if name.startswith("yarn_")}
+    ours = {name: value for name, value in ours.items() if name in known or name not in arguments | yarn}
+    try:
+        config = llama_config(runtime, config_class=config_class, **ours)
+    except (ValueError, AssertionError) as error:
+        raise QuantizationError(f"Megatron cannot build {blueprint.label} in this layout: {error}") from error
+    vars(config).update(yarn)  # `GPTModel` looks for them there, though they are no fields
+    vocabulary = blueprint.vocabulary + -blueprint.vocabulary % config.tensor_model_parallel_size
+    return build_gpt(runtime, config, vocabulary, blueprint.positions, **arguments)
 
 
 def _adapt(spec: Any, core_attention: type | None) -> None:

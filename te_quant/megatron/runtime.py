@@ -59,9 +59,15 @@ def import_megatron() -> Runtime:
         import_module("megatron.core.models.gpt.gpt_layer_specs")
     # Without Transformer Engine, Megatron-Core 0.16 uses this name and never defines it.
     vars(import_module("megatron.core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
+    # And its MLA takes Transformer Engine to be there in any case.
+    vars(import_module("megatron.core.transformer.multi_latent_attention"))["HAVE_TE"] = transformer_engine
     if find_spec(writer := "megatron.core.dist_checkpointing.strategies.filesystem_async"):
         # For this queue 0.16 would start a second Python and import everything again. Only async saves need that.
         vars(import_module(writer))["_results_queue"] = queue.Queue()
+    if not gpu:  # YaRN makes a torch.device of the current device's number, which takes a real accelerator
+        yarn = import_module("megatron.core.models.common.embeddings.yarn_rotary_pos_embedding").YarnRotaryEmbedding
+        build = yarn.__init__
+        yarn.__init__ = lambda *args, **kwargs: build(*args, **kwargs | {"use_cpu_initialization": True})
     return Runtime(gpu, transformer_engine)
 
 
