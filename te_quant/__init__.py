@@ -1,11 +1,25 @@
 """Quantization-aware training and calibration inside Transformer Engine and Megatron-Core."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from te_quant import megatron, patches
-    from te_quant.api import calibrate, fake_quantize, prepare, quantize, remove, report
+    from te_quant.api import (
+        calibrate,
+        compress,
+        export,
+        export_tensors,
+        fake_quantize,
+        load,
+        pack,
+        prepare,
+        quantize,
+        remove,
+        report,
+    )
     from te_quant.errors import QuantizationError
     from te_quant.formats import Format
     from te_quant.recipe import Recipe, Rule
@@ -20,9 +34,14 @@ __all__ = [
     "Recipe",
     "Rule",
     "calibrate",
+    "compress",
     "disabled",
+    "export",
+    "export_tensors",
     "fake_quantize",
+    "load",
     "megatron",
+    "pack",
     "patches",
     "prepare",
     "quantize",
@@ -55,3 +74,13 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        """Python would bind the subpackage `export` here when it is first imported, and so hide the function."""
+        if name != "export" or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

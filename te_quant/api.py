@@ -1,18 +1,29 @@
 """The public verbs."""
 
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from te_quant.calibration import METHODS, ForwardLoop
+from te_quant.compression import pack_model, require_unpacked
 from te_quant.errors import QuantizationError, require_one_of
+from te_quant.export import write_export
+from te_quant.export.one_weight import pack_weight
+from te_quant.export.shards import SHARD_SIZE
+from te_quant.export.tensors import tensors
 from te_quant.formats import Format
+from te_quant.formats.reference import Matrices
+from te_quant.huggingface.source import huggingface_source, with_files
 from te_quant.megatron.checkpoint import attach_with_checkpointing
+from te_quant.megatron.serving import megatron_source
 from te_quant.numerics import round_trip, straight_through
 from te_quant.preparation import detach
 from te_quant.recipe import Recipe
 from te_quant.reporting import Report, build_report
-from te_quant.structure import Model
+from te_quant.structure import Model, megatron_ranks
+from te_quant.weights.checkpoint import Location
 
 M = TypeVar("M", bound=Model)
 
@@ -40,6 +51,7 @@ def prepare(model: M, recipe: Recipe | str) -> M:
 
     Parameters keep their identity and their checkpoint keys, and modules their classes.
     """
+    require_unpacked(model)
     attach_with_checkpointing(model, Recipe.of(recipe))
     return model
 
@@ -65,6 +77,72 @@ def remove(model: M) -> M:
 def report(model: Model) -> Report:
     """Each layer's formats, scales and error, or why it was left out. Tensor-parallel ranks must all call it."""
     return build_report(model)
+
+
+def compress(model: M) -> M:
+    """Replace the quantized weights by their packed codes, in place, for inference. Input quantizers stay."""
+    pack_model(model)
+    return model
+
+
+def export(
+    model: Model,
+    path: Location,
+    *,
+    format: str = "compressed-tensors",
+    source: Any = None,
+    shard_size: int = SHARD_SIZE,
+) -> None:
+    """Write a Hugging Face folder that serving stacks read, as "compressed-tensors", "gptq" or "modelopt".
+
+    `source` is the Hugging Face checkpoint that has the tokenizer, and a Megatron model's config. By default
+    it is the one that the model was loaded from. Every rank must call this.
+    """
+    if megatron_ranks(model) is not None:
+        write_export(megatron_source(model, source), path, format, shard_size)
+    else:
+        write_export(with_files(huggingface_source(model), model, source), path, format, shard_size)
+
+
+def export_tensors(
+    model: Model, *, format: str = "compressed-tensors", source: Location | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that `export` writes, one by one, on the model's device. Every rank must consume them all.
+
+    Unquantized tensors may be the model's own, and others may share memory, so copy what you mean to change.
+    """
+    return tensors(
+        huggingface_source(model) if megatron_ranks(model) is None else megatron_source(model, source), format
+    )
+
+
+def pack(
+    name: str,
+    weight: Matrices,
+    recipe: Recipe | str,
+    *,
+    format: str = "compressed-tensors",
+    fused_with: Sequence[Matrices] | None = None,
+) -> dict[str, Tensor]:
+    """What `export` writes for one whole [out, in] weight with this Hugging Face name, but for input scales.
+
+    A tensor that the recipe leaves alone comes back as it is. A name with a "*" takes a stack of experts.
+    `fused_with` are the weights that share a per-tensor or global scale with this one: for q_proj, k's and v's.
+    """
+    return pack_weight(name, weight, Recipe.of(recipe), format, fused_with)
+
+
+def load(
+    path: Location,
+    *,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """A model of transformers with packed layers, from a folder or a name on the Hub, in any format of `export`."""
+    from te_quant.huggingface.loading import load_model
+
+    return load_model(path, device, dtype, trust_remote_code)
 
 
 def fake_quantize(x: Tensor, format: Format | str) -> Tensor:

@@ -1,10 +1,11 @@
 """What any model hands to the writers. All names are those of the model's Hugging Face checkpoint."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from te_quant.errors import QuantizationError
@@ -37,6 +38,14 @@ class Outline:
     config: dict[str, Any]
     modules: Mapping[str, Module]
     kv_cache: Format | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.config["dtype"])
+
+    @property
+    def quantized(self) -> dict[str, Module]:
+        return {name: module for name, module in self.modules.items() if module.formats}
 
 
 class Quantized(NamedTuple):
@@ -73,6 +82,7 @@ class Source:
         tokenizer: anything with `save_pretrained`, where no folder has the tokenizer's files.
         groups: the process groups that span the ranks which export together. All of them consume `entries`,
             and the rank that is first in every group writes.
+        documents: JSON files by name, which take the place of the folder's.
     """
 
     outline: Outline
@@ -80,6 +90,7 @@ class Source:
     folder: Path | None = None
     tokenizer: Any = None
     groups: Sequence[Any] = ()
+    documents: Mapping[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def formats_of(layer: Layer) -> Formats:

@@ -79,6 +79,20 @@ def choose_scales(format: Format, blocks: Tensor, whole: Tensor | None = None) -
     return Scales(scale, zero_point, global_scale)
 
 
+def extent_for(format: Format, scale: Tensor) -> Tensor:
+    """An extent from which `choose_scales` gets this per-tensor or global scale, or else the nearest to it."""
+    amax = scale * format.divisor * (format.scale_range[1] if format.has_global_scale else 1)
+    bits = amax.view(torch.int32)
+    # Several may do. Activations have 16 bits as a rule, so the shortest is most likely the one that was measured.
+    shortest = (bits + 0x1000) & ~0x1FFF
+    extents = torch.stack([shortest, *(bits + step for step in (0, -1, 1, -2, 2))]).view(torch.float32)
+    extents = extents[:, None].expand(-1, 2)
+    chosen = choose_scales(format, extents, extents)
+    if chosen.global_scale is None:
+        return extents[(chosen.scale - scale).abs().argmin()]
+    return extents[(chosen.global_scale.reciprocal() - scale.reciprocal()).abs().argmin()]
+
+
 def encode(x: Tensor, scales: Scales, format: Format) -> Tensor:
     """The codes of float32 values, as float32. Ties go to even, and large values saturate."""
     quotient = x / scales.step

@@ -1,0 +1,51 @@
+"""Which format a checkpoint is in, and its settings, from whichever file holds them."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from te_quant.errors import QuantizationError
+from te_quant.export.layout import Layout, Loaded
+from te_quant.export.stored import Stored
+from te_quant.export.tensors import LAYOUTS
+from te_quant.weights.checkpoint import Checkpoint, read_json
+
+_OTHER_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "gptq"}
+_SYNONYMS = {"wbits": "bits", "groupsize": "group_size"}  # GPTQ-triton's
+
+
+class Quantization(NamedTuple):
+    layout: Layout
+    config: dict[str, Any]
+    path: Path
+
+    def read(self, stored: Stored) -> Loaded | None:
+        try:
+            return self.layout.read(self.config, stored)
+        except QuantizationError:
+            raise
+        except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, StopIteration) as error:
+            raise QuantizationError(
+                f"{self.path} does not describe {stored.name} as its format prescribes ({error!r}); "
+                "use the file that was written with these weights."
+            ) from error
+
+    @property
+    def has_kv_cache(self) -> bool:
+        scheme = self.config.get("kv_cache_scheme") or self.config.get("kv_cache_quant_algo")
+        fp8 = isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+        if scheme and scheme != "FP8" and not fp8:
+            raise QuantizationError(f"{self.path}: only an FP8 KV cache can be loaded, not {scheme}.")
+        return bool(scheme)
+
+
+def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
+    path, config = checkpoint.folder / "config.json", checkpoint.config.get("quantization_config")
+    if config is None:
+        if (name := next((name for name in _OTHER_FILES if (checkpoint.folder / name).exists()), None)) is None:
+            return None
+        config = read_json(path := checkpoint.folder / name)
+        config = {"quant_method": _OTHER_FILES[name], **config.get("quantization", config)}
+    method = config.get("quant_method") if isinstance(config, dict) else None
+    if not isinstance(method, str) or method not in LAYOUTS:
+        raise QuantizationError(f"{path}: cannot load the quant_method {method!r}, only {', '.join(LAYOUTS)}.")
+    return Quantization(LAYOUTS[method], {_SYNONYMS.get(key, key): value for key, value in config.items()}, path)

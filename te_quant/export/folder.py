@@ -1,0 +1,156 @@
+"""Writing an export's folder, which appears whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from glob import escape
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from safetensors import SafetensorError
+
+from te_quant import __version__
+from te_quant.collectives import together
+from te_quant.errors import QuantizationError
+from te_quant.export.shards import SHARD_SIZE, Shards
+from te_quant.export.source import Entry, Quantized, Source
+from te_quant.export.tensors import LAYOUTS, check, lay_out, warn_of_divided_gemms
+from te_quant.weights.checkpoint import Location, read_json
+
+MANIFEST = "te_quant.json"
+"""Lists the export's files, so that a later export can tell a folder that it may replace."""
+
+_COMPANIONS = (
+    *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("*.model", "*.tiktoken", "chat_template.*", "generation_config.json", "*processor_config.json"),
+    *("LICENSE*", "NOTICE*"),
+)
+
+
+def write_export(source: Source, path: Location, format: str, shard_size: int = SHARD_SIZE) -> None:
+    """Every rank of the source's groups calls this, and all raise if one does."""
+    check(source.outline, format)
+    warn_of_divided_gemms(source.outline)
+    if type(shard_size) is not int or shard_size < 1:
+        raise QuantizationError(f"shard_size must be a number of bytes, not {shard_size!r}.")
+    target = Path(path).expanduser().resolve()
+    writes = all(group.rank() == 0 for group in source.groups)
+    with together(source.groups):
+        if writes:
+            require_free(target, source.folder)
+    with together(source.groups):
+        entries = source.entries()
+        try:
+            if writes:
+                _write(source, entries, target, format, shard_size)
+        except QuantizationError:
+            _finish(entries if source.groups else iter(()))  # the other ranks are waiting in its collectives
+            raise
+        _finish(entries)
+
+
+def _finish(entries: Iterator[Entry]) -> None:
+    for _ in entries:
+        pass
+
+
+def require_free(path: Path, source: Path | None = None) -> None:
+    """Raise unless an export may go here: nothing is there, or an empty folder, or an earlier export alone."""
+    with _naming_files(path):
+        if source is not None and path.resolve() == source.resolve():
+            raise QuantizationError(f"{path} is the checkpoint that the model came from; export to another folder.")
+        if not path.exists():
+            return
+        if os.path.ismount(path) or Path.cwd() == path.resolve():
+            raise QuantizationError(f"{path} cannot be replaced in one step; export to a new folder inside it.")
+        ours = {MANIFEST, *read_json(path / MANIFEST).get("files", ())} if (path / MANIFEST).is_file() else set()
+        if others := sorted(entry.name for entry in path.iterdir() if entry.name not in ours):
+            raise QuantizationError(f"{path} holds {others[0]}, which no export wrote; export to another folder.")
+
+
+def _write(source: Source, entries: Iterator[Entry], path: Path, format: str, shard_size: int) -> None:
+    quantization, documents = LAYOUTS[format].configs(source.outline)
+    config = source.outline.config | {"quantization_config": quantization}
+    with _naming_files(path), _draft_of(path) as draft:
+        _copy_companions(source, draft)
+        for name, document in {**source.documents, **documents, "config.json": config}.items():
+            _write_json(draft / name, document)
+        shards = Shards(draft, shard_size)
+        for entry in entries:
+            _require_finite(entry)
+            shards.add(lay_out(entry, source.outline, format))
+        if index := shards.close():
+            _write_json(draft / "model.safetensors.index.json", index)
+        files = sorted(file.name for file in draft.iterdir())
+        _write_json(draft / MANIFEST, {"version": 1, "te_quant": __version__, "format": format, "files": files})
+        require_free(path, source.folder)  # again, because time has passed
+
+
+def _require_finite(entry: Entry) -> None:
+    name, content = entry
+    if isinstance(content, Quantized) and not content.weight.scales.step.isfinite().all():
+        raise QuantizationError(f"{name}: its weight holds NaN or infinity; export a checkpoint from before that.")
+
+
+def _copy_companions(source: Source, draft: Path) -> None:
+    if (folder := source.folder) is not None:
+        tokenizer = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
+        code = ["*.py"] if "auto_map" in source.outline.config or "auto_map" in tokenizer else []
+        for file in {file for pattern in (*_COMPANIONS, *code) for file in folder.glob(pattern) if file.is_file()}:
+            shutil.copyfile(file, draft / file.name)
+        if (templates := folder / "additional_chat_templates").is_dir():
+            shutil.copytree(templates, draft / templates.name)
+    if source.tokenizer is not None:
+        source.tokenizer.save_pretrained(draft)
+
+
+def _write_json(path: Path, document: dict[str, Any]) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def _naming_files(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise QuantizationError(f"cannot export to {path}: {reason}.") from error
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path` that takes its place on success. Those of killed exports are removed first."""
+    prefix = f".{path.name}.te-quant-partial-"
+
+    def set_aside(folder: Path) -> Path:
+        """A folder is renamed before it is removed, so that nobody reads or publishes half of it."""
+        return folder.rename(path.with_name(prefix + uuid4().hex))
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in list(path.parent.glob(f"{escape(prefix)}*")):
+        shutil.rmtree(set_aside(leftover))
+    draft = path.with_name(prefix + uuid4().hex)
+    draft.mkdir()
+    try:
+        yield draft
+        for written in (*draft.rglob("*"), draft):
+            _flush(written)
+        earlier = set_aside(path) if path.exists() else None
+        draft.rename(path)
+        _flush(path.parent)
+        if earlier is not None:
+            shutil.rmtree(earlier)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    """Some file systems report a full disk only now."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Models of transformers: exporting them, loading exports into them, and scoring them."""
