@@ -4,11 +4,15 @@ import sys
 
 import typer
 
+from te_quant.cli.eval import evaluate
+from te_quant.cli.export import export
 from te_quant.cli.train import train
 from te_quant.errors import QuantizationError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
+app.command()(export)
+app.command("eval")(evaluate)
 
 
 @app.callback()

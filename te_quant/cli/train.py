@@ -7,74 +7,133 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Console
 from typer import Option
 
-from te_quant.errors import QuantizationError
+from te_quant.cli.export import FORMATS
+from te_quant.errors import QuantizationError, require_one_of
 from te_quant.recipe import PRESETS, Recipe
 
 if TYPE_CHECKING:
-    from te_quant.megatron.comparison import Losses, Progress
+    from te_quant.megatron.job import Job, PretrainedJob
+    from te_quant.megatron.text import Corpus
+    from te_quant.megatron.trainer import Losses, Progress
 
 _PHASES = {"pretrain": "Pretraining", "baseline": "Continuing unquantized", "qat": "Continuing with QAT"}
 
 
+def _option(panel: str, default: object, help: str | None = None) -> Any:
+    return Option(help=help, show_default=str(default), rich_help_panel=panel)
+
+
 def train(
-    dataset: Annotated[
-        Path | None, Option(help="A UTF-8 text file, read as bytes.", show_default="Python's documentation")
+    model: Annotated[
+        str | None,
+        Option(help="A Hugging Face model: a folder, or a name on the Hub.", show_default="a small one, from scratch"),
     ] = None,
+    dataset: Annotated[Path | None, Option(help="A UTF-8 text file.", show_default="Python's documentation")] = None,
     recipe: Annotated[str, Option(help=f"One of {', '.join(PRESETS)}, or a recipe's JSON file.")] = "nvfp4",
     group_size: Annotated[int | None, Option(help="The preset's group size.")] = None,
     kv_cache: Annotated[str | None, Option(help="'fp8' quantizes attention's keys and values too.")] = None,
     output: Annotated[
-        Path | None, Option(help="A folder for checkpoints. The same command resumes from it, in any layout.")
+        Path | None,
+        Option(help="A folder for checkpoints and the export. The same command resumes from it, in any layout."),
     ] = None,
+    format: Annotated[str, Option(help=f"Of the export: {', '.join(FORMATS)}, or none.")] = FORMATS[0],
     save_every: Annotated[int, Option(min=1, help="Steps between checkpoints in --output.")] = 100,
-    layers: Annotated[int, Option(rich_help_panel="Model")] = 1,
-    hidden_size: Annotated[int, Option(rich_help_panel="Model")] = 64,
-    experts: Annotated[int, Option(help="0 makes a dense model.", rich_help_panel="Model")] = 4,
-    steps: Annotated[int, Option(help="Steps before quantizing.", rich_help_panel="Training")] = 700,
-    qat_steps: Annotated[int, Option(help="Steps after it.", rich_help_panel="Training")] = 800,
+    layers: Annotated[int | None, _option("Without --model", 1)] = None,
+    hidden_size: Annotated[int | None, _option("Without --model", 64)] = None,
+    experts: Annotated[int | None, _option("Without --model", 4, "0 makes a dense model.")] = None,
+    steps: Annotated[int | None, _option("Training", 700, "Steps before QAT; with --model, steps of QAT.")] = None,
+    qat_steps: Annotated[int | None, _option("Training", "800; 200 with --model", "Steps of QAT.")] = None,
     batch_size: Annotated[
         int | None,
-        Option(help="Sequences a step, over all ranks.", show_default="256; 24 on a CPU", rich_help_panel="Training"),
+        _option("Training", "256, or 24 on a CPU; with --model 32, or 4", "Sequences a step, over all ranks."),
     ] = None,
-    seq_len: Annotated[int, Option(rich_help_panel="Training")] = 64,
-    learning_rate: Annotated[float, Option(rich_help_panel="Training")] = 1e-2,
+    micro_batch_size: Annotated[
+        int | None,
+        Option(min=1, help="The most sequences in one pass; fewer take less memory.", rich_help_panel="Training"),
+    ] = None,
+    seq_len: Annotated[int | None, _option("Training", "64; 512 with --model")] = None,
+    learning_rate: Annotated[float | None, _option("Training", "1e-2; 2e-5 with --model")] = None,
     seed: Annotated[int, Option(rich_help_panel="Training")] = 0,
     tp: Annotated[int, Option(min=1, help="Tensor-parallel ranks.", rich_help_panel="Under torchrun")] = 1,
     pp: Annotated[int, Option(min=1, help="Pipeline stages.", rich_help_panel="Under torchrun")] = 1,
     ep: Annotated[int, Option(min=1, help="Expert-parallel ranks.", rich_help_panel="Under torchrun")] = 1,
 ) -> None:
-    """Train a small Megatron GPT, quantize it, and compare calibration alone with QAT."""
-    options = {name: value for name, value in (("group_size", group_size), ("kv_cache", kv_cache)) if value is not None}
-    resolved = Recipe.from_argument(recipe, **options)
+    """Train a model with QAT in Megatron, compare that with calibration alone, and export it for serving."""
+    require_one_of("--format", format, [*FORMATS, "none"])
+    given = _given(layers=layers, hidden_size=hidden_size, experts=experts, steps=steps, qat_steps=qat_steps)
+    given |= _given(batch_size=batch_size, seq_len=seq_len, learning_rate=learning_rate, seed=seed)
+    given["recipe"] = Recipe.from_argument(recipe, **_given(group_size=group_size, kv_cache=kv_cache))
+    job, corpus = _from_scratch(given, dataset) if model is None else _pretrained(given, model, dataset, output)
 
-    from te_quant.megatron.job import Job
-    from te_quant.megatron.runtime import has_gpu, megatron_runtime
-    from te_quant.megatron.text import Corpus, read_text
+    from te_quant.megatron.runtime import megatron_runtime
 
-    if batch_size is None:
-        batch_size = 256 if has_gpu() else 24
-    job = Job(resolved, layers, hidden_size, experts, seq_len, batch_size, steps, qat_steps, learning_rate, seed)
-    corpus = Corpus(read_text(dataset), seq_len, batch_size, seed)
     console = Console(quiet=os.environ.get("RANK", "0") != "0", markup=False, highlight=False, soft_wrap=True)
-    with megatron_runtime() as runtime, _folder(output) as folder:
+    with megatron_runtime() as runtime, _folder(output) as path:
         from te_quant.megatron.comparison import Comparison
+        from te_quant.megatron.fine_tuning import FineTuning
         from te_quant.megatron.gpt import Layout
 
         logging.getLogger("megatron").setLevel(logging.ERROR)  # its notices are about our choices, not the user's
         warnings.filterwarnings("ignore", module=r"(megatron|torch|transformer_engine)\.")
-        comparison = Comparison(runtime, job, Layout(tp=tp, pp=pp, ep=ep), corpus)
-        console.print(f"Running {runtime}.")
-        kind = f"an MoE GPT with {experts} experts" if experts else "a dense GPT"
-        source = dataset or "Python's documentation"
-        console.print(f"Training {kind} (depth {layers}, width {hidden_size}) on {source}; recipe {recipe}.")
+        kind: Any = FineTuning if model else Comparison
+        trainer = kind(runtime, job, Layout(tp=tp, pp=pp, ep=ep), corpus, micro_batch_size)
+        folder = trainer.open(path, None if format == "none" else format)
+        text = dataset or "Python's documentation"
+        console.print(f"Running {runtime}.\nTraining {job.title} on {text}; recipe {recipe}.")
         with _progress(console) as progress:
-            losses = comparison.run(folder, save_every if output else steps + qat_steps, progress)
-    _print_losses(console, losses, steps + qat_steps)
+            losses = trainer.run(folder, save_every if output else job.all_steps, progress)
+        _print_losses(console, losses, job.all_steps, corpus.unit)
+        if model is None:
+            _print_recovery(console, losses)
+        if format != "none":
+            export = trainer.export(folder, format)
+            console.print(f"Exported as {format}" + (f" to {export}." if output else "; --output would keep it."))
+            if model is None and not console.quiet:
+                console.print(f"Reloaded with packed weights, its loss is {trainer.reloaded_loss(export):.4f}.")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _from_scratch(given: dict[str, Any], dataset: Path | None) -> "tuple[Job, Corpus]":
+    from te_quant.megatron.job import Job
+    from te_quant.megatron.runtime import has_gpu
+    from te_quant.megatron.text import Corpus, read_text
+
+    job = Job(**{"batch_size": 256 if has_gpu() else 24} | given)
+    return job, Corpus(read_text(dataset), job.seq_len, job.batch_size, job.seed)
+
+
+def _pretrained(
+    given: dict[str, Any], model: str, dataset: Path | None, output: Path | None
+) -> "tuple[PretrainedJob, Corpus]":
+    for name in given.keys() & {"layers", "hidden_size", "experts"}:
+        raise QuantizationError(f"--{name.replace('_', '-')} is the model's own with --model; leave it out.")
+    if "steps" in given and given.setdefault("qat_steps", given["steps"]) != given.pop("steps"):
+        raise QuantizationError("with --model every step is QAT; give --steps or --qat-steps, not both.")
+    if dataset is None or output is None:
+        raise QuantizationError("--model needs a --dataset to train on, and an --output for the result.")
+
+    from te_quant.huggingface.evaluation import tokenize
+    from te_quant.megatron.blueprint import Blueprint
+    from te_quant.megatron.job import PretrainedJob
+    from te_quant.megatron.runtime import has_gpu
+    from te_quant.megatron.text import Corpus, read_text
+
+    text, blueprint = read_text(dataset), Blueprint.read(model)
+    assert blueprint.folder is not None
+    if output.resolve().is_relative_to(folder := blueprint.folder.resolve()):
+        raise QuantizationError(f"{output} is in the model's own folder; choose another --output.")
+    model = str(folder) if Path(model).expanduser().is_dir() else model
+    defaults = {"batch_size": 32 if has_gpu() else 4, "seq_len": min(512, blueprint.positions)}
+    job = PretrainedJob(model=model, config=blueprint.config, **defaults | given)
+    return job, Corpus(text, job.seq_len, job.batch_size, job.seed, tokenize(folder, text, trust_remote_code=False))
 
 
 @contextmanager
@@ -114,11 +173,14 @@ def _progress(console: Console) -> Iterator["Progress"]:
         yield show
 
 
-def _print_losses(console: Console, losses: "Losses", steps: int) -> None:
-    console.print(f"\nHeld-out loss after {steps} steps, in nats per byte:")
+def _print_losses(console: Console, losses: "Losses", steps: int, unit: str) -> None:
+    console.print(f"\nHeld-out loss after {steps} steps, in nats per {unit}:")
     console.print(f"  unquantized        {losses.unquantized:.4f}")
     for label, loss in (("calibration alone", losses.calibrated), ("after QAT", losses.qat)):
         console.print(f"  {label:18} {loss:.4f}  ({loss - losses.unquantized:+.4f})")
+
+
+def _print_recovery(console: Console, losses: "Losses") -> None:
     if (cost := losses.calibrated - losses.unquantized) >= 0.002:
         console.print(f"QAT recovered {(losses.calibrated - losses.qat) / cost:.0%} of what calibration alone costs.")
     else:

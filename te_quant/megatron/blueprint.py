@@ -11,6 +11,9 @@ from te_quant.megatron.settings import Settings, comparable
 from te_quant.structure import Model, chunks, is_a, unwrap
 from te_quant.weights.checkpoint import Location, locate, read_json
 
+BLUEPRINT = "_te_quant_blueprint"
+"""Where a Megatron model remembers the Hugging Face model that it was built like or filled from."""
+
 
 class Blueprint:
     """`config` holds what `config.json` does, and `folder` is where that lies, if anywhere."""

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, fields
+from functools import partial
 from inspect import signature
 from typing import Any
 from unittest import mock
@@ -19,7 +20,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
 from te_quant.errors import QuantizationError
-from te_quant.megatron.blueprint import Blueprint
+from te_quant.megatron.blueprint import BLUEPRINT, Blueprint
 from te_quant.megatron.runtime import Runtime
 
 
@@ -172,7 +173,20 @@ def build_like(runtime: Runtime, blueprint: Blueprint, **settings: Any) -> list[
         raise QuantizationError(f"Megatron cannot build {blueprint.label} in this layout: {error}") from error
     vars(config).update(yarn)  # `GPTModel` looks for them there, though they are no fields
     vocabulary = blueprint.vocabulary + -blueprint.vocabulary % config.tensor_model_parallel_size
-    return build_gpt(runtime, config, vocabulary, blueprint.positions, **arguments)
+    chunks = build_gpt(runtime, config, vocabulary, blueprint.positions, **arguments)
+    for chunk in chunks:
+        vars(chunk)[BLUEPRINT] = blueprint
+        if chunk.post_process and vocabulary > blueprint.vocabulary:
+            chunk.output_layer.register_forward_hook(partial(_hide_padding, blueprint.vocabulary))
+    return chunks
+
+
+def _hide_padding(vocabulary: int, layer: Any, inputs: Any, output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+    """Tokens that only fill up the vocabulary would take a share of the softmax, which would depend on the layout."""
+    logits, bias = output
+    first = 0 if logits.shape[-1] == layer.output_size else layer.tp_group.rank() * logits.shape[-1]
+    padding = torch.arange(first, first + logits.shape[-1], device=logits.device) >= vocabulary
+    return logits.masked_fill(padding, torch.finfo(logits.dtype).min / 2), bias
 
 
 def _adapt(spec: Any, core_attention: type | None) -> None:

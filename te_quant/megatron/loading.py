@@ -13,16 +13,13 @@ from torch import Tensor
 from te_quant.collectives import together
 from te_quant.errors import QuantizationError
 from te_quant.megatron.architectures import MOE
-from te_quant.megatron.blueprint import Blueprint, settings_of
+from te_quant.megatron.blueprint import BLUEPRINT, Blueprint, settings_of
 from te_quant.megatron.mapping import EMBEDDING, OUTPUT_LAYER, Part, counterparts, hf_names, require_whole
 from te_quant.megatron.survey import Grid, Holding, holdings, on_all_stages
 from te_quant.patches.layer import layers
 from te_quant.structure import Model, chunks, ranks, unwrap
 from te_quant.weights import weight_access
 from te_quant.weights.checkpoint import Checkpoint, Location
-
-BLUEPRINT = "_te_quant_blueprint"
-"""Where a model remembers the checkpoint that it was filled from."""
 
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 

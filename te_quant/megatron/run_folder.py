@@ -12,13 +12,19 @@ import torch.distributed as dist
 from te_quant.collectives import spanning, together
 from te_quant.errors import QuantizationError
 
-SETTINGS = "run.json"
+SETTINGS, EXPORT = "run.json", "export"
 _CHECKPOINT = re.compile(r"(?P<phase>[a-z]+)-(?P<step>\d{7,})")
 _PARTIAL = "te-quant-partial-"
 
 
+def checkpoints(folder: Path, phase: str) -> list[tuple[int, Path]]:
+    """A phase's steps and their checkpoints, oldest first."""
+    found = ((_CHECKPOINT.fullmatch(entry.name), entry) for entry in folder.iterdir())
+    return sorted((int(name["step"]), entry) for name, entry in found if name and name["phase"] == phase)
+
+
 class RunFolder:
-    """Holds the run's settings, and the latest checkpoint of each phase as `<phase>-<step>`.
+    """Holds the run's settings, the latest checkpoint of each phase as `<phase>-<step>`, and at last the export.
 
     Things are written under a temporary name and renamed when whole, and renamed before they are deleted.
     """
@@ -59,12 +65,8 @@ class RunFolder:
                 "repeat its settings to resume it, or choose another --output."
             )
 
-    def _checkpoints(self, phase: str) -> list[tuple[int, Path]]:
-        found = ((_CHECKPOINT.fullmatch(entry.name), entry) for entry in self.path.iterdir())
-        return sorted((int(name["step"]), entry) for name, entry in found if name and name["phase"] == phase)
-
     def latest(self, phase: str) -> tuple[int, Path] | None:
-        return next(reversed(self._checkpoints(phase)), None)
+        return next(reversed(checkpoints(self.path, phase)), None)
 
     def save(self, phase: str, step: int, write: Callable[[Path], object]) -> None:
         """Have every rank `write` into a new folder, which then replaces the phase's older checkpoints."""
@@ -75,7 +77,7 @@ class RunFolder:
         dist.barrier()
 
         def publish() -> None:
-            older = self._checkpoints(phase)
+            older = checkpoints(self.path, phase)
             draft.rename(self.path / name)
             for _, path in older:
                 shutil.rmtree(path.rename(self.path / f"{_PARTIAL}{path.name}"))

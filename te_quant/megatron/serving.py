@@ -12,9 +12,8 @@ from te_quant.collectives import spanning, together
 from te_quant.export.source import Cache, Quantized, Source, encode_weight, extent_of, formats_of
 from te_quant.formats.encoded import Encoded
 from te_quant.formats.reference import Scales
-from te_quant.megatron.blueprint import Blueprint, settings_of
+from te_quant.megatron.blueprint import BLUEPRINT, Blueprint, settings_of
 from te_quant.megatron.entries import Fetch, refuse_tied_output, source_of
-from te_quant.megatron.loading import BLUEPRINT
 from te_quant.megatron.mapping import Part
 from te_quant.megatron.survey import Grid, Holding, holdings, on_all_stages
 from te_quant.patches.layer import CHILD, Layer

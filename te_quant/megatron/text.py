@@ -1,4 +1,4 @@
-"""Text as bytes, cut into batches that depend on the step alone and not on the parallel layout."""
+"""Text as bytes or tokens, cut into batches that depend on the step alone and not on the parallel layout."""
 
 from hashlib import sha256
 from pathlib import Path
@@ -27,19 +27,32 @@ def read_text(path: Path | None) -> str:
 
 
 class Corpus:
-    """The first nine tenths of a text are for training, and the rest is held out."""
+    """The first nine tenths of a text are for training, and the rest is held out.
 
-    def __init__(self, text: str, sequence_length: int, batch_size: int, seed: int) -> None:
+    Without `tokens`, the text is read as bytes. A model with tokens is larger, and is calibrated and scored on less.
+    """
+
+    def __init__(
+        self, text: str, sequence_length: int, batch_size: int, seed: int, tokens: list[int] | None = None
+    ) -> None:
         data = text.encode()
         self.window, self.batch_size, self.seed = sequence_length + 1, batch_size, seed
-        if len(data) < (needed := 10 * self.window):
+        self.digest = sha256(data).hexdigest()
+        if tokens is None:
+            self.unit, self._calibration_batches, self._held_out_sequences = "byte", 8, HELD_OUT_SEQUENCES
+            self.tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0)
+        else:
+            self.unit, self._calibration_batches, self._held_out_sequences = "token", 4, 4 * batch_size
+            self.tokens = torch.tensor(tokens, dtype=torch.int32)
+        if (count := len(self.tokens)) < (needed := 10 * self.window):
             raise QuantizationError(
-                f"the text has {len(data):,} bytes, and holding out a tenth that fills a sequence takes {needed:,}; "
+                f"the text has {count:,} {self.unit}s, and holding out a tenth that fills a sequence takes {needed:,}; "
                 "use a longer text or a smaller --seq-len."
             )
-        self.digest = sha256(data).hexdigest()
-        tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        self._training, self._held_out = tokens.tensor_split([len(data) - len(data) // 10])
+        self._training, self._held_out = self.tokens.tensor_split([count - count // 10])
+
+    def calibration_batches(self) -> list[Tensor]:
+        return [self.training_batch(step) for step in range(self._calibration_batches)]
 
     def training_batch(self, step: int) -> Tensor:
         generator = torch.Generator().manual_seed(self.seed * 1_000_003 + step)
@@ -49,5 +62,5 @@ class Corpus:
     def held_out_batches(self) -> list[Tensor]:
         """Whole batches of sequences, spread evenly over the held-out text. They repeat if it is short."""
         windows = self._held_out.unfold(0, self.window, self.window)
-        count = max(min(len(windows), HELD_OUT_SEQUENCES) // self.batch_size, 1) * self.batch_size
+        count = max(min(len(windows), self._held_out_sequences) // self.batch_size, 1) * self.batch_size
         return list(windows[torch.arange(count) * len(windows) // count].long().split(self.batch_size))
