@@ -1,8 +1,9 @@
-"""python -m benchmarks [kernels] [steps] [calibration] [memory] [startup]"""
+"""python -m benchmarks [kernels] [steps] [calibration] [memory] [startup] [packed] [export]"""
 
 import argparse
 import json
 import logging
+import re
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -13,11 +14,11 @@ from te_quant.recipe import PRESETS
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("benchmarks", nargs="+", choices=["kernels", "steps", "calibration", "memory", "startup"])
+    parser.add_argument("benchmarks", nargs="+", choices=re.findall(r"\[(\w+)]", __doc__))
     parser.add_argument("--models", nargs="+", default=["dense-8b", "dense-1b", "moe-128"], help="See workloads.py.")
     parser.add_argument("--presets", nargs="+", default=["none", *PRESETS, "fp8-gradients"])
     parser.add_argument("--peer-presets", nargs="*", default=["fp8", "nvfp4", "w4a16", "mxfp4"], help="For ModelOpt.")
-    parser.add_argument("--rounds", type=int, default=5, help="Timed steps of each arm, after two that are not.")
+    parser.add_argument("--rounds", type=int, default=5, help="The fewest timed turns, after two that are not.")
     parser.add_argument("--json", type=Path, help="Also write the figures here.")
     args = parser.parse_args()
     warnings.simplefilter("ignore")

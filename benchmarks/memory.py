@@ -1,8 +1,11 @@
-"""Peak GiB allocated during a training step. One model is alive at a time."""
+"""Peak GiB allocated during a training step. Each recipe has a process of its own."""
+
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
 
-from benchmarks.workloads import Workload, free_memory
+from te_quant.megatron.runtime import megatron_runtime
 
 
 def peak(step):
@@ -12,16 +15,19 @@ def peak(step):
     return torch.cuda.max_memory_allocated() / 2**30
 
 
-def run_model(runtime, name):
-    workload = Workload(runtime, name)
-    row = {"model": name, "BF16": peak(workload.step)}
-    for preset in ("nvfp4", "fp8", "fp8-gradients"):
-        workload.quantize(preset)
-        row |= {preset: peak(workload.reusing_step), f"{preset} without reuse": peak(workload.step)}
-    return row
+def run_alone(name, preset):
+    with megatron_runtime() as runtime:
+        from benchmarks.workloads import Workload
+
+        workload, row = Workload(runtime, name), {"model": name, "preset": preset}
+        if preset != "BF16":
+            workload.quantize(preset)
+            row["inside reuse_weights"] = peak(workload.reusing_step)
+        return row | {"outside": peak(workload.step)}
 
 
 def run(runtime, args):
-    for name in args.models:
-        free_memory()
-        yield run_model(runtime, name)
+    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
+        presets = "BF16", "nvfp4", "fp8", "fp8-gradients"
+        for row in [pool.submit(run_alone, name, preset) for name in args.models for preset in presets]:
+            yield row.result()

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -69,6 +69,18 @@ class Workload:
 
     def step(self, around_microbatches=None):
         self.loss = train_step(self.model, self.optimizer, self.tokens, 1, around_microbatches or nullcontext())
+
+    @contextmanager
+    def unquantized(self):
+        """Every method that te_quant has replaced is put back for the moment."""
+        overrides = [override for layer in layers(self.model) for override in layer._overrides]
+        for override in overrides:
+            override.undo()
+        try:
+            yield
+        finally:
+            for override in overrides:
+                vars(override.owner)[override.name] = override.replacement
 
     def reusing_step(self):
         self.step(tq.reuse_weights(self.model))

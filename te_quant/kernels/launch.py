@@ -42,6 +42,10 @@ class Launcher:
                 self._compiled[device] = self.kernel[grid](*arguments, *self.constants, **self.options)
 
 
+def current_stream(x: Tensor) -> int:
+    return 0 if x.is_cpu else torch._C._cuda_getCurrentRawStream(x.get_device())
+
+
 def is_aligned(x: Tensor) -> bool:
     return x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
 

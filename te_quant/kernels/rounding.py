@@ -147,3 +147,10 @@ def bit_patterns(codes, F: tl.constexpr):
 @triton.jit
 def decode(codes, step, LARGEST: tl.constexpr):
     return tl.clamp(tl.fma(codes, step, 0.0), -LARGEST, LARGEST, _KEEP_NAN)
+
+
+@triton.jit
+def scaled_step(scale, global_scale):
+    """For every E4M3 scale and every global scale, this is the correctly rounded scale / (1 / global_scale)."""
+    step = scale * global_scale
+    return tl.fma(tl.fma(step, -tl.div_rn(1.0, global_scale), scale), global_scale, step)

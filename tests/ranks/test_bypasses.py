@@ -1,7 +1,9 @@
 """Megatron's options under which a layer's weight is multiplied where no patch can reach."""
 
 import pytest
-from megatron.core.transformer import TransformerConfig
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import ModuleSpec, build_module
 from megatron.core.transformer.moe import experts
 
 import te_quant as tq
@@ -23,10 +25,11 @@ def test_the_legacy_grouped_mlp_is_refused(monkeypatch):
 
 @pytest.mark.skipif(not RUNTIME.transformer_engine, reason="needs Transformer Engine")
 def test_a_dense_mlp_on_the_op_fuser_is_refused():
-    if not hasattr(TransformerConfig, "use_transformer_engine_op_fuser"):
-        pytest.skip("this Megatron has no such setting")
-    with pytest.raises(tq.QuantizationError, match=r"layers\.0\.mlp\.linear_fc1: .*op fuser"):
-        tq.prepare(build("dense", use_transformer_engine_op_fuser=True), "nvfp4")
+    spec = get_gpt_layer_with_transformer_engine_spec(use_te_op_fuser=True).submodules.mlp
+    config = build("dense")[0].config
+    mlp = build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config, pg_collection=ProcessGroupCollection.use_mpu_process_groups(), is_mtp_layer=False)
+    with pytest.raises(tq.QuantizationError, match=r"^linear_fc1: .*op fuser"):
+        tq.prepare(mlp, "nvfp4")
 
 
 def test_absorbed_mla_is_refused():

@@ -239,7 +239,6 @@ def install():
         return
     cpu_mode.enable()
     os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_TORCH_COMPILE="0")  # the first keeps it from loading its library
-    os.environ.update(NVTE_FUSED_ATTN="0", NVTE_FLASH_ATTN="0", NVTE_MASKED_SOFTMAX_FUSION="0")  # its plain attention
     package = importlib.metadata.distribution("transformer_engine")
     root = Path(package.locate_file("transformer_engine"))
     tex = sys.modules["transformer_engine_torch"] = build_extension(root)

@@ -1,9 +1,14 @@
+import os
+
 import pytest
 import torch
 
 from tests.support import libraries
+from tests.support.machine import GPU
 
 libraries.set_up()
+if not GPU:  # TE's attention in plain PyTorch
+    os.environ.update(NVTE_FUSED_ATTN="0", NVTE_FLASH_ATTN="0", NVTE_MASKED_SOFTMAX_FUSION="0")
 
 
 @pytest.fixture
