@@ -5,7 +5,7 @@ from torch import nn
 from te_quant.errors import QuantizationError
 from te_quant.export.source import encode_weight, extent_of, formats_of
 from te_quant.packed import PackedWeight
-from te_quant.packed_layers import PackedGemm, Piece, install
+from te_quant.packed_layers import PackedGemm, Piece, forbid_save_pretrained, install
 from te_quant.patches.fused_experts import FusedExperts
 from te_quant.patches.layer import Layer
 from te_quant.preparation import detach, prepared_layers
@@ -32,6 +32,7 @@ def pack_model(model: Model) -> None:
     detach(model)
     for layer, gemm in zip(layers, gemms, strict=True):
         install(layer.module, layer.place.gemm or "weight", gemm)
+    forbid_save_pretrained(model)
 
 
 def _pack(layer: Layer) -> PackedGemm:

@@ -11,6 +11,7 @@ from te_quant.packed import PackedWeight
 from te_quant.patches.fused_experts import run_experts
 from te_quant.patches.layer import quantize_activation
 from te_quant.quantizer import Quantizers
+from te_quant.structure import Model, is_a, modules
 
 
 class Piece(nn.Module):
@@ -120,3 +121,14 @@ def install(module: nn.Module, parameter: str, gemm: PackedGemm) -> None:
     module.add_module(parameter, gemm.train(module.training))
     if len(gemm.shape) == 3:
         vars(module)["forward"] = _ExpertsForward(module)
+
+
+def forbid_save_pretrained(model: Model) -> None:
+    """transformers would write a checkpoint that loads with random weights in place of the packed ones."""
+    for module in modules(model):
+        if is_a(module, "transformers.PreTrainedModel"):
+            vars(module)["save_pretrained"] = _refuse_to_save
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
+    raise QuantizationError("save_pretrained cannot write packed weights; use te_quant.export.")

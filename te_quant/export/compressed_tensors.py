@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_quant.errors import QuantizationError
 from te_quant.export.layout import Loaded, for_all_experts, is_output_layer, regex
 from te_quant.export.source import Module, Outline
-from te_quant.export.stored import FLOATS, Stored
+from te_quant.export.stored import FLOATS, CheckpointError, Stored
 from te_quant.formats import Format
 from te_quant.formats.bits import pack_bits, unpack_bits
 from te_quant.formats.encoded import Encoded
@@ -179,7 +178,7 @@ def read(config: dict[str, Any], stored: Stored) -> Loaded | None:
     arguments, input_arguments = scheme["weights"], scheme.get("input_activations")
     format, inputs = _format(arguments, False), input_arguments and _format(input_arguments, True)
     if scheme.get("output_activations") or (inputs and not _holds_input(inputs)) or not _packing(format, inputs):
-        raise QuantizationError(f"{stored.checkpoint.folder / 'config.json'}: cannot run the scheme of {stored.name}.")
+        raise CheckpointError(f"{stored.checkpoint.folder / 'config.json'}: cannot run the scheme of {stored.name}.")
     (rows, columns), bits, order = stored.shape, arguments["num_bits"], None
     height, width = format.block(rows, columns)
     blocks = -(-rows // height), -(-columns // width)
@@ -233,10 +232,10 @@ def _scheme_of(config: dict[str, Any], stored: Stored) -> dict[str, Any]:
     """As in compressed-tensors, a name counts before a regular expression, and that before a class."""
     path = stored.checkpoint.folder / "config.json"
     if config.get("transform_config") or (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise QuantizationError(f"{path}: rotated and sparse checkpoints cannot be loaded.")
+        raise CheckpointError(f"{path}: rotated and sparse checkpoints cannot be loaded.")
     targets = {target: group for group in config["config_groups"].values() for target in group["targets"]}
     patterns = (target for target in targets if target.startswith("re:") and re.match(target[3:], stored.name))
     for target in (stored.name, *patterns, "Embedding" if stored.kind == "embedding" else "Linear"):
         if target in targets:
             return targets[target]
-    raise QuantizationError(f"{path}: {stored.name} is quantized, but none of the config_groups targets it.")
+    raise CheckpointError(f"{path}: {stored.name} is quantized, but none of the config_groups targets it.")

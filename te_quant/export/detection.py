@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from te_quant.errors import QuantizationError
 from te_quant.export.layout import Layout, Loaded
-from te_quant.export.stored import Stored
+from te_quant.export.stored import CheckpointError, Stored
 from te_quant.export.tensors import LAYOUTS
 from te_quant.weights.checkpoint import Checkpoint, read_json
 
@@ -21,12 +21,12 @@ class Quantization(NamedTuple):
     def read(self, stored: Stored) -> Loaded | None:
         try:
             return self.layout.read(self.config, stored)
-        except QuantizationError:
+        except CheckpointError:
             raise
         except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, StopIteration) as error:
             raise QuantizationError(
-                f"{self.path} does not describe {stored.name} as its format prescribes ({error!r}); "
-                "use the file that was written with these weights."
+                f"{self.path} does not describe {stored.name} as its format prescribes "
+                f"({type(error).__name__}: {error}); use the file that was written with these weights."
             ) from error
 
     @property

@@ -33,8 +33,9 @@ class Loaded(NamedTuple):
 class Layout(Protocol):
     """A checkpoint format. Each is one file with these names."""
 
-    CACHE_SCALES: tuple[str, ...]
-    """The names of the key and the value scale, below their attention's. Empty if the format has none."""
+    @property
+    def CACHE_SCALES(self) -> tuple[str, ...]:
+        """The names of the key and the value scale, below their attention's. Empty if the format has none."""
 
     def refusal(self, module: Module, dtype: torch.dtype) -> str | None:
         """Why the format cannot hold this quantized module, and the remedy."""

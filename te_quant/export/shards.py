@@ -41,7 +41,8 @@ class Shards:
     def close(self) -> dict[str, Any] | None:
         """Give the files their names, now that their number is known. Several have an index, which this returns."""
         self._save()
-        count, files = len(self.written), {}
+        count = len(self.written)
+        files: dict[str, str] = {}
         for index, keys in enumerate(self.written):
             name = f"model-{index + 1:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
             (self.folder / str(index)).rename(self.folder / name)

@@ -16,6 +16,10 @@ from te_quant.weights.checkpoint import Checkpoint
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
+class CheckpointError(QuantizationError):
+    """One that already names its file."""
+
+
 @dataclass
 class Stored:
     """`shape` is the [out, in] that the model's config gives the module, and `taken` the keys read so far."""
@@ -29,9 +33,9 @@ class Stored:
     def __contains__(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.checkpoint
 
-    def error(self, suffix: str, problem: str) -> QuantizationError:
+    def error(self, suffix: str, problem: str) -> CheckpointError:
         key = f"{self.name}.{suffix}"
-        return QuantizationError(f"{self.checkpoint.file(key)}: {key} {problem}.")
+        return CheckpointError(f"{self.checkpoint.file(key)}: {key} {problem}.")
 
     def take(self, suffix: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
         if suffix not in self:

@@ -16,13 +16,13 @@ def pack_bits(codes: Tensor, bits: int, word: torch.dtype = torch.uint8) -> Tens
         codes, bits = _split(codes, bits, gcd(bits, 8)), gcd(bits, 8)
     while bits < 8:
         codes, bits = torch.add(codes[..., ::2], codes[..., 1::2], alpha=2**bits), 2 * bits
-    return codes.contiguous().view(word)
+    return codes.flatten().contiguous().view(word).view(*codes.shape[:-1], -1)
 
 
 def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each row, as uint8."""
     part = gcd(bits, 8)
-    parts = _split(words.flatten().view(torch.uint8).view(*words.shape[:-1], -1), 8, part)[..., : count * bits // part]
+    parts = _split(words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1), 8, part)[..., : count * bits // part]
     codes = parts[..., :: bits // part]
     for index in range(1, bits // part):
         codes = codes | parts[..., index :: bits // part] << index * part

@@ -23,11 +23,10 @@ class QuantizedCache(nn.Module):
         return self.quantizers.get_buffer("key_extent"), self.quantizers.get_buffer("value_extent")
 
     def _wrap(self, attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if "past_key_values" not in kwargs:
-            raise QuantizationError(
-                f"{self.quantizers.site.name}: its KV cache is out of reach, and cannot be quantized."
-            )
-        return args, kwargs | {"past_key_values": _Cache(kwargs["past_key_values"], self.quantizers)}
+        for name in ("cache", "past_key_values"):  # which one depends on the release and on the model
+            if name in kwargs:
+                return args, kwargs | {name: _Cache(kwargs[name], self.quantizers)}
+        raise QuantizationError(f"{self.quantizers.site.name}: its KV cache is out of reach, and cannot be quantized.")
 
 
 class _Cache:

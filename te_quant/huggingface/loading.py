@@ -16,7 +16,7 @@ from te_quant.formats.reference import extent_for
 from te_quant.huggingface.kv_cache import QuantizedCache
 from te_quant.huggingface.names import Matrix, Names, each_expert, matrices
 from te_quant.packed import PackedWeight
-from te_quant.packed_layers import PackedGemm, Piece, install
+from te_quant.packed_layers import PackedGemm, Piece, forbid_save_pretrained, install
 from te_quant.quantizer import Quantizers
 from te_quant.weights.checkpoint import Checkpoint, Location
 
@@ -48,6 +48,8 @@ def load_model(location: Location, device: Any, dtype: torch.dtype | None, trust
     for key, gemm in gemms.items():
         module, _, parameter = key.rpartition(".")
         install(model.get_submodule(module), parameter, gemm)
+    if gemms:
+        forbid_save_pretrained(model)
     for name, cache in caches.items():
         cache.attach(model.get_submodule(name))
     if model.can_generate() and (checkpoint.folder / "generation_config.json").exists():
@@ -84,10 +86,10 @@ class _Reader:
         self.taken: set[str] = set()
         self.modules = {key.rpartition(".")[0] for key in checkpoint}
 
-    def _stored(self, name: str, *description: Any) -> Stored:
+    def _stored(self, name: str, shape: tuple[int, int], kind: str) -> Stored:
         """A checkpoint may have been saved from the model without its head, as GPT-2's was."""
         name = name if name in self.modules else name.removeprefix(f"{self.shell.base_model_prefix}.")
-        return Stored(self.checkpoint, name, *description, taken=self.taken)
+        return Stored(self.checkpoint, name, shape, kind, self.taken)
 
     def gemms(self, device: Any) -> dict[str, PackedGemm]:
         names = Names(self.shell)

@@ -1,9 +1,14 @@
 """Tiny models of transformers, and the weights that their quantized forward passes multiply by."""
 
+from dataclasses import replace
+
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import te_quant as tq
+from te_quant.export.source import Cache
+from te_quant.huggingface.source import huggingface_source, with_files
 from te_quant.patches.layer import layers
 from tests.support.machine import DEVICE
 
@@ -60,3 +65,37 @@ def assert_same_outputs(packed, expected):
         assert torch.equal(got, expected)
     else:
         assert (got.to(DEVICE) - expected).float().norm() < 0.06 * expected.float().norm()
+
+
+def word_tokenizer():
+    """The word "w5" is token 5."""
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(96)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+
+
+def with_kv_cache(model, key_amax, value_amax):
+    """The source of a one-layer model's export, with the KV-cache extents that Megatron's attention would add."""
+    source = with_files(huggingface_source(model), model, None)
+    extents = (torch.tensor([0.0, amax], device=DEVICE) for amax in (key_amax, value_amax))
+    entries = [*source.entries(), ("model.layers.0.self_attn", Cache(*extents))]
+    outline = replace(source.outline, kv_cache=tq.Format("e4m3", calibrated=True))
+    return replace(source, outline=outline, entries=lambda: iter(entries))
+
+
+def by_checkpoint_module(model):
+    """The fake-quantized weights, split by hand as Llama's and Qwen3-MoE's checkpoints hold them."""
+    modules = {}
+    for key, weight in fake_quantized_weights(model).items():
+        parent, _, leaf = key.rpartition(".")
+        if leaf == "weight":
+            modules[parent] = weight
+            continue
+        names = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
+        for expert, matrix in enumerate(weight):
+            modules |= {f"{parent}.{expert}.{n}": part for n, part in zip(names, matrix.chunk(len(names)), strict=True)}
+    return modules
+
+
+def tensors_of(module, tensors):
+    return {key.removeprefix(f"{module}."): value for key, value in tensors.items() if key.startswith(f"{module}.")}
