@@ -1,16 +1,27 @@
-"""`te-quant train`, on a model small enough to train in a moment."""
+"""`te-quant train` and `te-quant export`, on models small enough to train in a moment."""
 
+import json
 import re
+import shutil
 import subprocess
+import sys
 import time
 
 import pytest
+import torch
+from typer.testing import CliRunner
 
+import te_quant as tq
 from te_quant import QuantizationError, Recipe
+from te_quant.cli import app
+from te_quant.cli.export import FORMATS
+from te_quant.export import LAYOUTS
 from te_quant.megatron import read_recipe
 from te_quant.megatron.text import Corpus, read_text
+from tests.support.language_models import tiny, word_tokenizer
 from tests.support.launch import kill, run, start
 from tests.support.machine import GPU
+from tests.test_examples import megatron_lm
 
 SMALL = "--layers 2 --hidden-size 32 --seq-len 32 --batch-size 16 --steps 12 --qat-steps 12"
 TRAIN = "-m", "te_quant", "train", *SMALL.split()
@@ -20,6 +31,19 @@ def losses(output):
     found = dict(re.findall(r"^  (unquantized|calibration alone|after QAT) +(\d\.\d+)", output, re.MULTILINE))
     assert len(found) == 3, output
     return [float(loss) for loss in found.values()]
+
+
+def reloaded(output):
+    return float(re.search(r"Reloaded with packed weights, its loss is (\d\.\d+)", output)[1])
+
+
+def here(*arguments):
+    """A command that starts no Megatron, in this process."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +57,7 @@ def test_it_says_what_it_runs_on_and_learns(uninterrupted):
     assert "Warning" not in uninterrupted
     assert len(set(losses(uninterrupted))) == 3
     assert max(losses(uninterrupted)) < 4  # guessing scores 5.5
+    assert reloaded(uninterrupted) == pytest.approx(losses(uninterrupted)[2], abs=0.01 if GPU else 3e-4)
 
 
 def test_it_resumes_after_a_kill_during_a_save_in_every_phase(uninterrupted, tmp_path):
@@ -49,15 +74,23 @@ def test_it_resumes_after_a_kill_during_a_save_in_every_phase(uninterrupted, tmp
     resumed = run(command)
     assert "Pretraining" not in resumed
     assert losses(resumed) == pytest.approx(losses(uninterrupted), abs=0.02 if GPU else 0)
-    names = ["baseline-0000024", "pretrain-0000012", "qat-0000024", "run.json"]
+    names = ["baseline-0000024", "export", "pretrain-0000012", "qat-0000024", "run.json"]
     assert sorted(path.name for path in tmp_path.iterdir()) == names
     assert read_recipe(tmp_path / "qat-0000024") == Recipe.preset("nvfp4")
+    sizes = {"layers": 2, "hidden_size": 32, "experts": 4, "seq_len": 32, "batch_size": 16, "steps": 12}
+    settings = json.loads((tmp_path / "run.json").read_text())  # a new key would lock existing runs out
+    assert settings.keys() - sizes.keys() == {"recipe", "qat_steps", "learning_rate", "seed", "dataset"}
+    assert settings.items() >= sizes.items()
+    here("export", tmp_path, "--output", tmp_path / "again")
+    assert files(tmp_path / "again") == files(tmp_path / "export")
+    with pytest.raises(QuantizationError, match="pretrain-0000012 is not quantized"):
+        here("export", tmp_path / "pretrain-0000012")
     assert "another learning_rate" in run([*command, "--learning-rate", 0.5], succeeds=False)
 
 
 @pytest.mark.parametrize("layout", ["--tp", "--pp", "--ep"])
 def test_a_run_resumes_in_another_layout(layout, tmp_path):
-    command = *TRAIN, "--output", tmp_path, "--recipe", "fp8", "--kv-cache", "fp8"
+    command = *TRAIN, "--output", tmp_path, "--recipe", "fp8", "--kv-cache", "fp8", "--format", "none"
     expected = losses(run([*command, layout, 2], ranks=2))
     for phase in ("baseline", "qat"):
         (tmp_path / f"{phase}-0000024").rename(tmp_path / f"{phase}-earlier")
@@ -66,7 +99,99 @@ def test_a_run_resumes_in_another_layout(layout, tmp_path):
 
 def test_torchrun_and_a_dense_model():
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node", 1 if GPU else 2, "--master-addr", "127.0.0.1"
-    assert max(losses(run([*torchrun, "--master-port", 29617, *TRAIN, "--experts", 0]))) < 4
+    output = run([*torchrun, "--master-port", 29617, *TRAIN, "--experts", 0, "--format", "modelopt"])
+    assert max(losses(output)) < 4
+    assert reloaded(output) == pytest.approx(losses(output)[2], abs=0.01 if GPU else 3e-4)
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    """A folder with a model, and a text that counts through its words."""
+    folder = tmp_path_factory.mktemp("pretrained")
+    sizes = {"num_hidden_layers": 2, "vocab_size": 97, "tie_word_embeddings": True}
+    tiny("qwen3_moe", num_experts=4, **sizes).save_pretrained(folder / "model")
+    word_tokenizer().save_pretrained(folder / "model")
+    (folder / "text.txt").write_text(" ".join(f"w{index % 96}" for index in range(3300)))
+    return folder
+
+
+def counting_loss(model):
+    """On the two whole batches that the last tenth of that text fills."""
+    starts = 2970 + 33 * (torch.arange(8) * 10 // 8)
+    tokens = (starts[:, None] + torch.arange(33)) % 96
+    return model(tokens, labels=tokens).loss.item()
+
+
+def test_a_hugging_face_model_trains_resumes_in_another_layout_and_serves(pretrained, tmp_path):
+    source, close = files(pretrained / "model"), 0.03 if GPU else 5e-4
+    command = "-m", "te_quant", "train", "--model", pretrained / "model", "--dataset", pretrained / "text.txt"
+    command += "--output", tmp_path, "--steps", 10, "--seq-len", 32, "--batch-size", 4, "--learning-rate", 3e-3
+    unquantized, calibrated, qat = losses(run([*command, "--tp", 2], ranks=2))
+    assert unquantized == pytest.approx(counting_loss(tq.load(pretrained / "model", dtype=torch.float32)), abs=close)
+    assert qat == pytest.approx(counting_loss(tq.load(tmp_path / "export")), abs=close)
+    assert unquantized != calibrated and qat < calibrated - 0.5
+    assert files(tmp_path / "export")["tokenizer.json"] == source["tokenizer.json"]
+
+    resumed = run([*command, "--format", "modelopt"])
+    assert "step 10/10" not in resumed
+    assert losses(resumed) == pytest.approx([unquantized, calibrated, qat], abs=close)
+    here("export", tmp_path / "qat-0000010", "--output", tmp_path / "again", "--format", "modelopt")
+    assert files(tmp_path / "again") == files(tmp_path / "export")
+    assert files(pretrained / "model") == source
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--output {out} --layers 2", "--layers is the model's own"),
+        ("--output {out} --steps 2 --qat-steps 3", "not both"),
+        ("", "an --output for the result"),
+        ("--output {model}/run", "in the model's own folder"),
+        ("--output {out} --seq-len 400", "the text has 3,300 tokens"),
+        ("--output {out} --format awq", "unknown --format 'awq'"),
+    ],
+)
+def test_bad_arguments_with_a_model(arguments, message, pretrained, tmp_path):
+    arguments = arguments.format(out=tmp_path / "run", model=pretrained / "model").split()
+    with pytest.raises(QuantizationError, match=message):
+        here("train", "--model", pretrained / "model", "--dataset", pretrained / "text.txt", *arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_checkpoint_of_megatron_lm_exports_the_model_that_it_validated(tmp_path):
+    llama = "--swiglu --no-bias-swiglu-fusion --normalization RMSNorm --disable-bias-linear --rotary-base 500"
+    llama += " --position-embedding-type rope --group-query-attention --num-query-groups 2 --ffn-hidden-size 128"
+    recipe = "--quant-recipe nvfp4 --quant-kv-cache fp8 --quant-recalibrate-every 4 --tensor-model-parallel-size 2"
+    output = megatron_lm(*f"{llama} {recipe}".split(), "--save", tmp_path / "run")
+    validated = float(re.search(r"on validation set \| lm loss value: (\S+)", output)[1])
+    assert "no tokenizer" in here("export", tmp_path / "run")
+
+    text = read_text(None)
+    windows = torch.tensor(list(text[: len(text) // 10].encode())).unfold(0, 33, 1)
+    tokens = windows[torch.randint(len(windows), (24,), generator=torch.Generator().manual_seed(0))[16:]]
+    logits = tq.load(tmp_path / "run-compressed-tensors")(tokens[:, :-1]).logits.float()
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+    assert loss.item() == pytest.approx(validated, abs=0.02 if GPU else 1e-4)
+
+    shutil.copytree(tmp_path / "run-compressed-tensors", other := tmp_path / "other")
+    (other / "config.json").write_text((other / "config.json").read_text().replace("500.0", "10000.0"))
+    with pytest.raises(QuantizationError, match="rotary_base is 500, not 10000"):
+        here("export", tmp_path / "run" / "iter_0000003", "--source", other)
+    with pytest.raises(QuantizationError, match="other is not a Megatron distributed checkpoint"):
+        here("export", other)
+
+
+@pytest.mark.skipif(GPU, reason="GPU machines may be offline")
+def test_smollm2_in_megatron():
+    print(run(["-m", "pytest", "-p", "no:cacheprovider", "-rP", "tests/ranks/test_smollm2.py"]))
+
+
+def test_help_and_the_megatron_package_import_nothing_heavy():
+    code = "import sys, te_quant.cli; assert 'torch' not in sys.modules; import te_quant.megatron; "
+    subprocess.run(
+        [sys.executable, "-c", code + "assert not {'megatron', 'transformers'} & {*sys.modules}"], check=True
+    )
+    assert tuple(LAYOUTS) == FORMATS
 
 
 @pytest.mark.parametrize(
@@ -78,12 +203,13 @@ def test_torchrun_and_a_dense_model():
         ("--recipe w4a16", "32 input features do not divide into groups of 128; use group_size=32"),
         ("--tp 2", "start a multiple of 2 with torchrun"),
         ("--pp 3", "--pp 3 does not divide the 2 layers"),
+        ("--format gptq", "model.layers.0.*: GPTQ"),
         ("--output tests", "tests holds other files"),
     ],
 )
 def test_bad_arguments_get_a_message_before_any_training(arguments, message):
     output = run([*TRAIN, *arguments.split()], succeeds=False)
-    assert message in output
+    assert re.search(message, output)
     assert "Traceback" not in output
     assert "step" not in output.replace("-steps", "")
 

@@ -74,12 +74,15 @@ def train(
 
     console = Console(quiet=os.environ.get("RANK", "0") != "0", markup=False, highlight=False, soft_wrap=True)
     with megatron_runtime() as runtime, _folder(output) as path:
+        import transformers
+
         from te_quant.megatron.comparison import Comparison
         from te_quant.megatron.fine_tuning import FineTuning
         from te_quant.megatron.gpt import Layout
 
         logging.getLogger("megatron").setLevel(logging.ERROR)  # its notices are about our choices, not the user's
         warnings.filterwarnings("ignore", module=r"(megatron|torch|transformer_engine)\.")
+        transformers.logging.disable_progress_bar()
         kind: Any = FineTuning if model else Comparison
         trainer = kind(runtime, job, Layout(tp=tp, pp=pp, ep=ep), corpus, micro_batch_size)
         folder = trainer.open(path, None if format == "none" else format)
@@ -106,7 +109,8 @@ def _from_scratch(given: dict[str, Any], dataset: Path | None) -> "tuple[Job, Co
     from te_quant.megatron.runtime import has_gpu
     from te_quant.megatron.text import Corpus, read_text
 
-    job = Job(**{"batch_size": 256 if has_gpu() else 24} | given)
+    given.setdefault("batch_size", 256 if has_gpu() else 24)
+    job = Job(**given)
     return job, Corpus(read_text(dataset), job.seq_len, job.batch_size, job.seed)
 
 
@@ -131,7 +135,7 @@ def _pretrained(
     if output.resolve().is_relative_to(folder := blueprint.folder.resolve()):
         raise QuantizationError(f"{output} is in the model's own folder; choose another --output.")
     model = str(folder) if Path(model).expanduser().is_dir() else model
-    defaults = {"batch_size": 32 if has_gpu() else 4, "seq_len": min(512, blueprint.positions)}
+    defaults: dict[str, Any] = {"batch_size": 32 if has_gpu() else 4, "seq_len": min(512, blueprint.positions)}
     job = PretrainedJob(model=model, config=blueprint.config, **defaults | given)
     return job, Corpus(text, job.seq_len, job.batch_size, job.seed, tokenize(folder, text, trust_remote_code=False))
 

@@ -49,11 +49,12 @@ def source_of(blueprint: Blueprint, parts: list[Part], begin: Callable[[], Fetch
     return Source(Outline(_config(blueprint, parts[0]), modules, kv_cache), entries, blueprint.folder, groups=groups)
 
 
-def refuse_tied_output(blueprint: Blueprint) -> None:
-    """For a model whose output layer is quantized."""
-    if blueprint.tied:
+def refuse_if_tied(quantized: str, blueprint: Blueprint) -> None:
+    """Takes the name of a quantized module."""
+    if blueprint.tied and f"{quantized}.weight" in (EMBEDDING, OUTPUT_LAYER):
         raise QuantizationError(
-            "output_layer: it shares the embedding's weight, which a checkpoint holds once; leave it out of include."
+            f"{quantized}: the embedding and the output layer share a weight, which a checkpoint holds once and "
+            "unquantized; leave both out of include."
         )
 
 

@@ -26,9 +26,9 @@ class FineTuning(Trainer):
             raise QuantizationError(f"{job.model}: its tokenizer has more than the model's {blueprint.vocabulary} ids.")
         micro_batch_size = micro_batch_size or max(MICROBATCH_TOKENS // job.seq_len, 1)
         super().__init__(runtime, job, blueprint, layout, corpus, micro_batch_size, weight_decay=0.0)
-        load_hf(self.model, job.model, optimizer=self.optimizer)
 
     def run(self, folder: RunFolder, save_every: int, progress: Progress) -> Losses:
+        load_hf(self.model, self.job.model, optimizer=self.optimizer)
         unquantized = self.held_out_loss(quantized=False)
         self.prepare()
         self.calibrate()

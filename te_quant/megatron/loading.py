@@ -121,7 +121,7 @@ class Pretrained:
 
     def read(self, name: str, first_row: int, rows: int, columns: tuple[slice, ...]) -> Tensor:
         key, _, expert, offset = self.stored[name]
-        index = *expert, slice(offset + first_row, offset + first_row + rows), *columns
+        index: Any = (*expert, slice(offset + first_row, offset + first_row + rows), *columns)
         if (file := self.checkpoint.file(key)).suffix != ".safetensors":
             return self.checkpoint[key][index]
         with safe_open(file, "pt") as tensors:

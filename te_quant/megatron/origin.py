@@ -1,6 +1,7 @@
 """What the files around a saved Megatron checkpoint say: which step is the latest, and what model it holds."""
 
 from dataclasses import fields
+from importlib import import_module
 from pathlib import Path
 
 from te_quant.errors import QuantizationError
@@ -37,6 +38,8 @@ def find_origin(step: Path, source: Location | None) -> tuple[Blueprint, Setting
     if (step / _RUN_CONFIG).is_file():
         settings = _megatron_lm_settings(step / _RUN_CONFIG)
         blueprint = blueprint or Blueprint.describing(settings)
+        # These are no fields of Megatron's config, so the file does not have them.
+        settings = {name: value for name, value in blueprint.settings.items() if name.startswith("yarn_")} | settings
     elif (step.parent / SETTINGS).is_file():
         trained, model = _run_model(step.parent / SETTINGS)
         settings, blueprint = trained.settings, blueprint or (Blueprint.read(model) if model else trained)
@@ -51,8 +54,7 @@ def find_origin(step: Path, source: Location | None) -> tuple[Blueprint, Setting
 
 
 def _megatron_lm_settings(path: Path) -> Settings:
-    import yaml
-
+    yaml = import_module("yaml")  # which comes with transformers
     try:
         model = yaml.safe_load(path.read_bytes())["model"]
         settings = model | model.get("transformer", {})

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from te_quant.errors import QuantizationError
 from te_quant.export.source import Cache, Quantized, Source, encode_weight, extent_of, formats_of
+from te_quant.megatron.blueprint import Blueprint
 from te_quant.megatron.checkpoint import read_recipe
-from te_quant.megatron.entries import refuse_tied_output, source_of
+from te_quant.megatron.entries import refuse_if_tied, source_of
 from te_quant.megatron.loading import Pretrained
 from te_quant.megatron.mapping import EMBEDDING, Part, plain_name
 from te_quant.megatron.origin import find_origin, find_step
@@ -47,9 +48,7 @@ def saved_source(
     if settings is None:  # nothing says what the model was but its tensors
         assert source is not None
         Pretrained(source).require([part for part, _ in found.values()])
-    layers = _layers(stored, recipe, found)
-    if "te_quant.output_layer.chosen" in stored.shapes:
-        refuse_tied_output(blueprint)
+    layers = _layers(stored, recipe, blueprint, found)
     parts = {name: part for name, (part, _) in found.items()} | {name: layer.part for name, layer in layers.items()}
 
     def fetch(part: Part) -> Tensor | Quantized | Cache:
@@ -109,17 +108,22 @@ class _SavedLayer(Layer):
         return Quantized(weight, extent_of(self, "input"))
 
 
-def _layers(stored: StoredTensors, recipe: Recipe, found: dict[str, tuple[Part, Read]]) -> dict[str, _SavedLayer]:
+def _layers(
+    stored: StoredTensors, recipe: Recipe, blueprint: Blueprint, found: dict[str, tuple[Part, Read]]
+) -> dict[str, _SavedLayer]:
     """By their parts' names. The checkpoint says which layers are quantized, and the recipe how."""
     layers, selection, parent = {}, Selection(recipe), cache(lambda name: Place(name, None))
     for key in stored.shapes:
         if not (name := re.fullmatch(r"te_quant\.(.*)\.chosen", key)):
             continue
+        refuse_if_tied(name[1], blueprint)
         place = Place(name[1], nn.Module(), parent(name[1].rpartition(".")[0]))
         if place.leaf == "core_attention":
             part = Part(place.name, (), torch.float32, kv_cache=recipe.kv_cache)
             layers[part.name] = _SavedLayer(place, Quantizers(kv_cache=recipe.kv_cache), part, Tensor, stored)
-        elif f"{place.name}.weight" in found:
+        else:
+            if f"{place.name}.weight" not in found:
+                raise QuantizationError(f"the checkpoint has scales for {place.name}, but no weight under that name.")
             part, read = found[f"{place.name}.weight"]
             formats = selection.decide(place, is_linear=True)
             assert isinstance(formats, Formats)

@@ -13,7 +13,7 @@ from te_quant.export.source import Cache, Quantized, Source, encode_weight, exte
 from te_quant.formats.encoded import Encoded
 from te_quant.formats.reference import Scales
 from te_quant.megatron.blueprint import BLUEPRINT, Blueprint, settings_of
-from te_quant.megatron.entries import Fetch, refuse_tied_output, source_of
+from te_quant.megatron.entries import Fetch, refuse_if_tied, source_of
 from te_quant.megatron.mapping import Part
 from te_quant.megatron.survey import Grid, Holding, holdings, on_all_stages
 from te_quant.patches.layer import CHILD, Layer
@@ -28,8 +28,8 @@ _ALIGNMENT = 16
 def megatron_source(model: Model, source: Location | None = None) -> Source:
     """Every rank must call it and consume the entries, and every rank gets all of them.
 
-    `source` gives the config and the tokenizer. By default it is what `load_hf` read, and if there was no such
-    thing the config is made from the model's own settings.
+    `source` gives the config and the tokenizer. By default it is what `load_hf` read, and if that never ran,
+    the config is made from the model's own settings.
     """
     settings, grid, peers = settings_of(model), Grid.of(model), ranks(model).all
     with together(peers):
@@ -40,7 +40,7 @@ def megatron_source(model: Model, source: Location | None = None) -> Source:
         for layer in layers:
             _mark_quantized(layer, held, blueprint, grid)
     parts = on_all_stages([holding.part for holding in held.values()], grid)
-    device = next(unwrap(chunks(model)[0]).parameters()).device
+    device = next(parameter.device for chunk in chunks(model) for parameter in chunk.parameters())
 
     def begin() -> Fetch:
         with weight_access(model):  # once, because it gathers whole buckets of parameters
@@ -51,8 +51,7 @@ def megatron_source(model: Model, source: Location | None = None) -> Source:
 
 def _mark_quantized(layer: Layer, held: dict[str, Holding], blueprint: Blueprint, grid: Grid) -> None:
     name, formats = layer.place.pattern_name, formats_of(layer)
-    if name == "output_layer":
-        refuse_tied_output(blueprint)
+    refuse_if_tied(name, blueprint)
     if kv_cache := layer.quantizers.formats.get("key"):
         held[name] = Holding(Part(name, (), torch.float32, kv_cache=kv_cache, stage=grid.pp.rank()), [], [layer.module])
     else:
@@ -132,8 +131,8 @@ def _exchange(part: Part, own: dict[str, Tensor], grid: Grid, device: torch.devi
         view.copy_(own.pop(name))
     for group in spanning(grid.pp):
         dist.broadcast(message, group=group, group_src=part.stage)
-    for group in (grid.tensor(part) if part.shards > 1 else None, grid.ep if part.experts else None):
-        message = _gather(message, group)
+    message = _gather(message, grid.tensor(part) if part.shards > 1 else None)
+    message = _gather(message, grid.ep if part.experts else None)
     whole = {}
     for name, view in _views(message, fields).items():  # as [EP rank, TP rank, ...]
         axis = fields[name].axis

@@ -21,7 +21,7 @@ NEUTRAL: Settings = {
     **dict.fromkeys(("multi_latent_attention", "rotary_interleaved", "rope_scaling", "use_mup"), False),
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "moe_apply_probs_on_input"), False),
     **dict.fromkeys(("moe_router_pre_softmax", "moe_router_enable_expert_bias", "moe_shortcut_connection"), False),
-    **dict.fromkeys(("moe_router_force_load_balancing",), False),
+    "moe_router_force_load_balancing": False,
     "moe_router_score_function": "softmax",
     "softmax_type": "vanilla",
     "glu_linear_offset": 0.0,
@@ -64,6 +64,7 @@ def deepseek_v3(config: Any) -> Settings:
     _require(config, attention_bias=False, rope_interleave=True, num_key_value_heads=config.num_attention_heads)
     _require(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     _require(config, norm_topk_prob=config.num_experts_per_tok > 1)
+    _require(config, rms_norm_eps=1e-6)  # which the latent norms have in any case, and Megatron has one for all
     sparse = [layer >= config.first_k_dense_replace for layer in range(config.num_hidden_layers)]
     settings = {
         "moe_shared_expert_intermediate_size": config.moe_intermediate_size * config.n_shared_experts or None,
@@ -193,6 +194,12 @@ def comparable(settings: Settings) -> Settings:
     result["add_qkv_bias"] = result["add_qkv_bias"] or result["add_bias_linear"]
     result["moe_router_topk_scaling_factor"] = result["moe_router_topk_scaling_factor"] or 1.0
     result["activation_func"] = getattr(result["activation_func"], "__name__", result["activation_func"])
+    if result["multi_latent_attention"]:
+        result["attention_latent_norm_epsilon"] = (
+            result.get("attention_latent_norm_epsilon") or result["layernorm_epsilon"]
+        )
+    if result.get("moe_router_load_balancing_type") != "sinkhorn":  # which chooses experts in its own way
+        result["moe_router_load_balancing_type"] = None
     if result["moe_router_group_topk"] == result.get("moe_router_num_groups"):
         result["moe_router_group_topk"] = None
     if result["moe_router_score_function"] != "softmax":
