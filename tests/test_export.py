@@ -3,8 +3,10 @@
 import copy
 import io
 import json
+import re
 import subprocess
 import sys
+from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -194,6 +196,18 @@ def test_models_that_are_not_ready_are_refused(tmp_path):
     ]:
         with pytest.raises(QuantizationError, match=message):
             tq.export(model, tmp_path)
+
+
+def test_experts_that_are_left_out_are_listed_under_the_name_that_vllm_asks_about(tmp_path):
+    def listed(preset, format, key):
+        tq.export(quantized("qwen2_moe", Recipe.preset(preset, skip=["experts"])), tmp_path, format=format)
+        return json.loads((tmp_path / "config.json").read_text())["quantization_config"][key]
+
+    skipped, excluded = listed("w4a16", "gptq", "dynamic"), listed("fp8", "modelopt", "ignore")
+    for leaf, left_out in {"experts": True, "experts.2.up_proj": True, "shared_expert.up_proj": False}.items():
+        name = f"model.layers.0.mlp.{leaf}"
+        assert any(re.match(pattern.removeprefix("-:"), name) for pattern in skipped) == left_out
+        assert any(pattern in name or fnmatch(name, pattern) for pattern in excluded) == left_out
 
 
 def test_a_fused_gemm_in_two_formats_is_written_with_a_warning(tmp_path):

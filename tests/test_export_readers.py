@@ -94,10 +94,14 @@ def test_experts_are_read_bit_for_bit(name, tmp_path):
         assert_transformers_holds(tmp_path, model, quantization_config=CompressedTensorsConfig(dequantize=True))
 
 
-def test_transformers_finds_mixtrals_experts(tmp_path):
-    model = quantized("mixtral", "w4a16")
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [("mixtral", "model.layers.0.block_sparse_moe.experts.2.w3.weight_packed"), ("gpt_neox", "embed_out.weight")],
+)
+def test_modules_that_transformers_renames_as_it_loads_them(kind, key, tmp_path):
+    model = quantized(kind, "w4a16")
     tq.export(model, tmp_path)
-    assert "model.layers.0.block_sparse_moe.experts.2.w3.weight_packed" in load_file(tmp_path / "model.safetensors")
+    assert key in load_file(tmp_path / "model.safetensors")
     assert_transformers_holds(tmp_path, model)
 
 

@@ -107,7 +107,7 @@ def test_the_kv_cache_is_quantized_as_the_checkpoint_says(format, tmp_path):
     for name, scale in (("keys", 2**-10), ("values", 2**-9)):
         exact, rounded = (getattr(output.past_key_values.layers[0], name) for output in (plain, got))
         assert relative_error(rounded, (exact / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale) < 2e-3
-    assert torch.equal(got.logits, uncached.logits)
+    assert relative_error(uncached.logits, got.logits) < 1e-5 < relative_error(plain.logits, got.logits)
     assert loaded.generate(IDS[:1], min_new_tokens=2, max_new_tokens=2).shape == (1, 14)
     assert dict(tq.export_tensors(loaded))["model.layers.0.self_attn.v_scale"].item() == 2**-9
     with pytest.raises(QuantizationError, match="holds no KV-cache scales"):

@@ -112,7 +112,7 @@ def configs(outline: Outline) -> tuple[dict[str, Any], dict[str, dict[str, Any]]
     for index, (scheme, names) in enumerate(schemes.items()):
         # In vLLM, neither an embedding nor the output layer is a "Linear".
         others = [name for name in names if outline.modules[name].kind == "embedding" or is_output_layer(name)]
-        targets = ["Linear", *others] if len(schemes) == 1 else _patterns(names, outline)
+        targets = ["Linear", *_patterns(others, outline)] if len(schemes) == 1 else _patterns(names, outline)
         groups[f"group_{index}"] = {"targets": targets, **json.loads(scheme)}
     packings = {group["format"] for group in groups.values()} or {"dense"}
     plain = [name for name, module in outline.modules.items() if not module.formats and module.kind != "embedding"]
@@ -137,7 +137,8 @@ def _scheme(weights: Format, inputs: Format | None) -> dict[str, Any]:
 
 def _patterns(names: list[str], outline: Outline) -> list[str]:
     """transformers finds the experts' group by a regular expression that mentions them."""
-    return [f"re:{regex(name)}" if "*" in name else name for name in for_all_experts(names, outline)]
+    aliases = [outline.aliases[name] for name in names if name in outline.aliases]
+    return [f"re:{regex(name)}" if "*" in name else name for name in for_all_experts(names, outline)] + aliases
 
 
 def write(weight: Encoded, inputs: Format | None, scales: Scales | None, dtype: torch.dtype) -> dict[str, Tensor]:

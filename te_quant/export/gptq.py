@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from te_quant.errors import QuantizationError
-from te_quant.export.layout import Loaded, for_all_experts, is_output_layer, regex
+from te_quant.export.layout import Loaded, is_output_layer, regex, unquantized
 from te_quant.export.source import Module, Outline
 from te_quant.export.stored import Stored
 from te_quant.formats import Format
@@ -52,7 +52,7 @@ def configs(outline: Outline) -> tuple[dict[str, Any], dict[str, dict[str, Any]]
                 f"{name}: a GPTQ checkpoint has one format, but this layer has {module.formats.weights} and {first} "
                 f'has {example.formats.weights}; use format="compressed-tensors".'
             )
-    plain = [name for name, module in outline.modules.items() if not module.formats and module.kind != "embedding"]
+    usual = {name for name, module in outline.modules.items() if module.kind == "embedding" or is_output_layer(name)}
     config = {
         "quant_method": "gptq",
         "checkpoint_format": "gptq" if settings["sym"] else "gptq_v2",  # version 1 cannot hold a zero point of 0
@@ -60,7 +60,7 @@ def configs(outline: Outline) -> tuple[dict[str, Any], dict[str, dict[str, Any]]
         "desc_act": False,
         "lm_head": any(map(is_output_layer, outline.quantized)),
     }
-    if skipped := [name for name in for_all_experts(plain, outline) if not is_output_layer(name)]:
+    if skipped := [name for name in unquantized(outline) if name not in usual]:
         config["dynamic"] = {f"-:{regex(name)}": {} for name in skipped}
     return config, {"quantize_config.json": config}
 

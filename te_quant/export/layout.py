@@ -61,7 +61,7 @@ def with_any_expert(name: str) -> str:
 
 
 def regex(name: str) -> str:
-    return re.escape(name).replace(r"\*", r"\d+") + "$"
+    return re.escape(name).replace(r"\.\*\.", r"\.\d+\.").replace(r"\*", ".*") + "$"
 
 
 def for_all_experts(names: Iterable[str], outline: Outline) -> list[str]:
@@ -70,6 +70,16 @@ def for_all_experts(names: Iterable[str], outline: Outline) -> list[str]:
     incomplete = {with_any_expert(name) for name in outline.modules if name not in chosen}
     general = {name: with_any_expert(name) for name in chosen}
     return list(dict.fromkeys(name if shared in incomplete else shared for name, shared in general.items()))
+
+
+def unquantized(outline: Outline) -> list[str]:
+    """Wildcards for the modules that are left out. vLLM asks about experts by the module that holds them all."""
+    in_use = {with_any_expert(name).partition(".*.")[0] for name in outline.quantized}
+    plain = for_all_experts((name for name, module in outline.modules.items() if not module.formats), outline)
+    holders = {name: name.partition(".*.")[0] for name in plain}
+    return list(
+        dict.fromkeys(name if holder == name or holder in in_use else f"{holder}*" for name, holder in holders.items())
+    )
 
 
 def is_output_layer(name: str) -> bool:

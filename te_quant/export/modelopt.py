@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_quant import __version__
 from te_quant.export.compressed_tensors import read_floats
-from te_quant.export.layout import Loaded, for_all_experts
+from te_quant.export.layout import Loaded, unquantized
 from te_quant.export.source import Module, Outline
 from te_quant.export.stored import Stored
 from te_quant.formats import Format
@@ -47,9 +47,7 @@ def configs(outline: Outline) -> tuple[dict[str, Any], dict[str, dict[str, Any]]
         shared["group_size"] = 16
     if mixed:
         shared["quantized_layers"] = {name: {"quant_algo": used} for name, used in layers.items()}
-    plain = for_all_experts((name for name in outline.modules if name not in layers), outline)
-    # vLLM asks about a layer's experts by the name of the module that holds them all.
-    excluded = list(dict.fromkeys(_with_its_experts(name, layers) for name in plain))
+    excluded = unquantized(outline)
     producer = {"name": "te_quant", "version": __version__}
     config = {"quant_method": "modelopt", **shared, "ignore": excluded, "producer": producer}
     config["config_groups"] = {
@@ -60,11 +58,6 @@ def configs(outline: Outline) -> tuple[dict[str, Any], dict[str, dict[str, Any]]
         config["kv_cache_scheme"] = _arguments(outline.kv_cache)
     details = {**shared, "kv_cache_quant_algo": outline.kv_cache and "FP8", "exclude_modules": excluded}
     return config, {"hf_quant_config.json": {"producer": producer, "quantization": details}}
-
-
-def _with_its_experts(name: str, quantized: dict[str, str]) -> str:
-    experts, found, _ = name.partition(".*.")
-    return f"{experts}*" if found and not any(other.startswith(f"{experts}.") for other in quantized) else name
 
 
 def _scheme(weights: Format, inputs: Format | None) -> dict[str, Any]:

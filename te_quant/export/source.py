@@ -33,11 +33,13 @@ class Outline:
         modules: every linear layer, embedding and router, quantized or not, by its name without ".weight".
             Each expert is there under its own number, and so is an output layer that is tied to the embedding.
         kv_cache: the format of attention's keys and values.
+        aliases: what transformers calls a module once it has loaded it, where that differs.
     """
 
     config: dict[str, Any]
     modules: Mapping[str, Module]
     kv_cache: Format | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -91,6 +91,7 @@ class _Reader:
 
     def outline(self) -> Outline:
         modules: dict[str, Module] = {}
+        aliases = {}
         for matrix in self.matrices:
             formats = self._formats(matrix)
             for name, rows in (self.names.require_pieces if formats else self.names.pieces)(matrix).items():
@@ -101,8 +102,10 @@ class _Reader:
                 _require_whole_blocks(matrix, rows, formats)
                 module = Module((len(rows), matrix.shape[1]), formats, matrix.kind)
                 modules |= dict.fromkeys(each_expert(name, matrix.experts), module)
+                if name != matrix.place.name and is_a(matrix.place.module, "torch.Linear", "torch.Embedding"):
+                    aliases[name] = matrix.place.name
         caches = [module for module in self.model.modules() if isinstance(module, QuantizedCache)]
-        return Outline(self._config(), modules, caches[0].quantizers.formats["key"] if caches else None)
+        return Outline(self._config(), modules, caches[0].quantizers.formats["key"] if caches else None, aliases)
 
     def _config(self) -> dict[str, Any]:
         weights = [matrix.weight for matrix in self.quantized.values()] or list(self.model.parameters())

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from te_quant.errors import QuantizationError
 Location = str | PathLike[str]
 """A folder, or a model's name on the Hugging Face Hub."""
 
-SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
 """What lies beside the weights: configs, the tokenizer, chat templates, the model's own code and its licence."""
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.pt", "gptq_model*.safetensors")
@@ -38,9 +38,10 @@ def locate(location: Location, weights: bool = True) -> Path:
             reason = str(error).strip().partition("\n")[0]
             raise QuantizationError(f"{location} is neither a folder nor a model on the Hub: {reason}") from error
 
-    folder = download(*SMALL_FILES)
+    folder = download(*_SMALL_FILES)
     for name in _WEIGHTS if weights else ():
-        if _weights_file(download(name, name.replace(".", "-*-of-*.")), name):
+        index = folder / f"{name}.index.json"
+        if _weights_file(download(*set(_read_index(index).values()) if index.exists() else [name]), name):
             break
     return folder
 
@@ -69,7 +70,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if main is None:
             raise QuantizationError(f"{self.folder} has no weights: none of {', '.join(_WEIGHTS)}, nor their index.")
         self.path = main
-        index = self._read_index() if main.suffix == ".json" else {}
+        index = _read_index(main) if main.suffix == ".json" else {}
         paths = [self.folder / name for name in dict.fromkeys(index.values())] or [main]
         self._shapes = {path: _read_shapes(path) for path in paths}
         self._files = {key: self.folder / name for key, name in index.items()} or dict.fromkeys(
@@ -78,16 +79,9 @@ class Checkpoint(Mapping[str, Tensor]):
         for key, path in self._files.items():
             if key not in self._shapes[path]:
                 raise QuantizationError(f"{path} lacks {key}, which {main.name} says it holds; copy both again.")
-        self._pickle: tuple[Path, dict[str, Tensor]] | None = None
-
-    def _read_index(self) -> dict[str, str]:
-        index = read_json(self.path).get("weight_map")
-        if not (index and isinstance(index, dict) and all(isinstance(n, str) for n in index.values())):
-            raise QuantizationError(f'{self.path} has no "weight_map" from tensors to files.')
-        for name in index.values():
-            if Path(name).name != name:
-                raise QuantizationError(f"{self.path} names {name}, which is not a file beside it.")
-        return index
+        # Parsing the header of a shard of experts takes longer than reading one of its tensors.
+        self._open = lru_cache(8)(partial(safe_open, framework="pt", backend="pread"))
+        self._unpickle = lru_cache(1)(_unpickle)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -101,14 +95,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._shapes[self._files[key]][key]
 
     def __getitem__(self, key: str) -> Tensor:
-        """A copy. A file that stayed mapped would count as resident memory, and could change under the tensor."""
+        """A copy. Pages that stayed mapped would count as resident memory, and could change under the tensor."""
         path = self._files[key]
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                return file.get_tensor(key).clone()
-        if self._pickle is None or self._pickle[0] != path:
-            self._pickle = path, _unpickle(path)
-        return self._pickle[1][key].detach().clone(memory_format=torch.contiguous_format)
+            return self._open(path).get_tensor(key)
+        return self._unpickle(path)[key].detach().clone(memory_format=torch.contiguous_format)
 
     def __contains__(self, key: object) -> bool:
         return key in self._files
@@ -122,6 +113,16 @@ class Checkpoint(Mapping[str, Tensor]):
 
 def _weights_file(folder: Path, pattern: str) -> Path | None:
     return next((path for name in (pattern, f"{pattern}.index.json") for path in sorted(folder.glob(name))), None)
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    index = read_json(path).get("weight_map")
+    if not (index and isinstance(index, dict) and all(isinstance(name, str) for name in index.values())):
+        raise QuantizationError(f'{path} has no "weight_map" from tensors to files.')
+    for name in set(index.values()):
+        if Path(name).name != name:
+            raise QuantizationError(f"{path} names {name}, which is not a file beside it.")
+    return index
 
 
 def _read_shapes(path: Path) -> dict[str, tuple[int, ...]]:

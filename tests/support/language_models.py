@@ -27,6 +27,7 @@ _CONFIGS = {
         "shared_expert_intermediate_size": 128,
     },
     "gpt_oss": _SHAPE | {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 32},
+    "gpt_neox": _SHAPE,
     "gpt2": {"vocab_size": 96, "n_embd": 128, "n_layer": 1, "n_head": 4, "bos_token_id": 1, "eos_token_id": 2},
 }
 IDS = torch.randint(96, (2, 12), generator=torch.Generator().manual_seed(0)).to(DEVICE)
