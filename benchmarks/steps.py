@@ -4,7 +4,6 @@ from functools import partial
 from random import Random
 from statistics import median, stdev
 
-import te_quant as tq
 from benchmarks import peer
 from benchmarks.workloads import Workload, free_memory, milliseconds
 

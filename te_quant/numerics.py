@@ -22,9 +22,14 @@ def uses_triton(x: Tensor) -> bool:
     return x.device.type in TRITON_DEVICES
 
 
+def fits_our_kernels(x: Tensor) -> bool:
+    """Whether this is a 16-bit operand on a GPU, to be multiplied as it is."""
+    return type(x) is Tensor and uses_triton(x) and x.dtype in DTYPES[:2] and not torch.is_autocast_enabled()
+
+
 @cache
-def _kernels() -> Any:
-    return import_module("te_quant.kernels.quantize")
+def kernels(file: str = "quantize") -> Any:
+    return import_module(f"te_quant.kernels.{file}")
 
 
 def measure(x: Matrices, per_row: bool = False, into: Tensor | None = None) -> Tensor:
@@ -33,7 +38,7 @@ def measure(x: Matrices, per_row: bool = False, into: Tensor | None = None) -> T
     if one.numel() == 0:
         shape = (1 if one is x else len(x), one.shape[:-1].numel() if per_row else 1, 1, 2)
         return one.new_zeros(shape, dtype=torch.float32) if into is None else into
-    return (_kernels() if uses_triton(one) else reference).measure(x, per_row, into)
+    return (kernels() if uses_triton(one) else reference).measure(x, per_row, into)
 
 
 def round_trip(
@@ -50,7 +55,7 @@ def round_trip(
     _require_fit(one, format)
     if one.numel() == 0:
         return x.detach() if isinstance(x, Tensor) else torch.stack(tuple(x)).detach()
-    backend = _kernels() if uses_triton(one) else reference
+    backend = kernels() if uses_triton(one) else reference
     if whole is None and format.has_tensor_scale:
         whole = backend.measure(x)
     return backend.fake_quantize(x, format, whole, blocks, in_place, codes, codes_only)
@@ -62,7 +67,12 @@ def encode(x: Matrices, format: Format, whole: Tensor | None = None, blocks: Ten
     _require_fit(one, format)
     if whole is None and format.has_tensor_scale:
         whole = measure(x)
-    return (_kernels() if uses_triton(one) else encoded).encode_matrices(x, format, whole, blocks)
+    return (kernels() if uses_triton(one) else encoded).encode_matrices(x, format, whole, blocks)
+
+
+def decoded(codes: Codes, format: Format, dtype: torch.dtype) -> Tensor:
+    """The values that `round_trip` gives together with these codes."""
+    return (kernels("decode") if uses_triton(codes.codes) else reference).values_of_codes(codes, format, dtype)
 
 
 def _require_fit(x: Tensor, format: Format) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,19 @@ from te_quant.formats.encoded import Encoded
 from te_quant.formats.grids import ELEMENTS
 from te_quant.formats.reference import Scales
 from te_quant.formats.stored_scales import SCALE_DTYPES, restore_scale, store_scale
+from te_quant.numerics import fits_our_kernels, kernels, uses_triton
+
+RUN = 16
+MOST_TOKENS = 128
+"""Beyond this many, unpacking the weight once for cuBLAS is faster than multiplying by its codes."""
 
 
 class PackedWeight(nn.Module):
-    """One [out, in] matrix. How it lies in memory is known to this file alone."""
+    """One [out, in] matrix, laid out as `te_quant.kernels.packed_gemm` describes.
+
+    Codes of 3 or 6 bits, and rows or groups that do not divide into its tiles, lie as a stream of bits for each
+    row, which only PyTorch unpacks.
+    """
 
     codes: Tensor
     scale: Tensor
@@ -25,12 +34,16 @@ class PackedWeight(nn.Module):
     def __init__(self, encoded: Encoded) -> None:
         super().__init__()
         self.format, self.shape = encoded.format, encoded.shape
-        self.bits = ELEMENTS[self.format.element].bits
-        scale, zero_point, global_scale = encoded.scales
+        self.bits, (rows, columns) = ELEMENTS[self.format.element].bits, self.shape
+        runs, width = 16 // self.bits, self.format.block(rows, columns)[1]
+        self.tiled = not (16 % self.bits or columns % (runs * RUN) or width % RUN) and rows * columns < runs * 2**31
+        codes, (scale, zero_point, global_scale) = encoded.codes, encoded.scales
+        if self.tiled:
+            codes = codes.unflatten(1, (-1, runs, RUN)).permute(1, 0, 3, 2).flatten(2)
         buffers = {
-            "codes": pack_bits(encoded.codes, self.bits),
-            "scale": store_scale(scale, SCALE_DTYPES[self.format.scale_type]),
-            "zero_point": None if zero_point is None else pack_bits(zero_point.flatten().to(torch.uint8), self.bits),
+            "codes": pack_bits(codes, self.bits, torch.int16) if self.tiled else pack_bits(codes[None], self.bits),
+            "scale": store_scale(scale.T, SCALE_DTYPES[self.format.scale_type]),
+            "zero_point": None if zero_point is None else pack_bits(zero_point.T.flatten().to(torch.uint8), self.bits),
             "global_scale": global_scale,
         }
         for name, tensor in buffers.items():  # a view would keep all of what it was cut from
@@ -40,18 +53,33 @@ class PackedWeight(nn.Module):
         return "{}x{}, {}".format(*self.shape, self.format)
 
     def encoded(self) -> Encoded:
-        return Encoded(self.format, unpack_bits(self.codes, self.bits, self.shape[1]), self._scales())
+        return Encoded(self.format, self._unpack(self.codes), self._scales())
+
+    def _unpack(self, words: Tensor) -> Tensor:
+        codes = unpack_bits(words, self.bits, self.shape[1] // len(words))
+        return codes.unflatten(2, (RUN, -1)).permute(1, 0, 3, 2).flatten(1) if self.tiled else codes[0]
 
     def _scales(self) -> Scales:
         scale, zero_point = restore_scale(self.scale), self.zero_point
         if zero_point is not None:
-            zero_point = unpack_bits(zero_point, self.bits, scale.numel()).view(scale.shape).float()
-        return Scales(scale, zero_point, self.global_scale)
+            zero_point = unpack_bits(zero_point, self.bits, scale.numel()).view(scale.shape).T.float().contiguous()
+        return Scales(scale.T.contiguous(), zero_point, self.global_scale)
 
     def value(self, dtype: torch.dtype) -> Tensor:
+        if self.tiled and uses_triton(self.codes):
+            return kernels("packed_gemm").unpack(tuple(self._buffers.values()), self.format, self.shape, dtype)
         return self.encoded().value(dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        buffers: tuple[Any, ...] = tuple(self._buffers.values())
+        if (
+            self.tiled
+            and fits_our_kernels(x)
+            and 0 < x.numel() <= MOST_TOKENS * self.shape[1]
+            and (x.device, x.shape[-1]) == (buffers[0].device, self.shape[1])
+            and not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        ):
+            return kernels("packed_gemm").linear(x, buffers, self.format, self.shape, bias)
         return nn.functional.linear(x, self.value(x.dtype), bias)
 
     def embedding(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -60,7 +88,7 @@ class PackedWeight(nn.Module):
         scale, zero_point, global_scale = self._scales()
         scales = Scales(scale[rows // height], None if zero_point is None else zero_point[rows // height], global_scale)
         by_row = replace(self.format, granularity="group", group_size=width, block_shape=None)
-        codes = unpack_bits(self.codes.index_select(0, rows), self.bits, self.shape[1])
+        codes = self._unpack(self.codes.index_select(1, rows))
         return Encoded(by_row, codes, scales).value(dtype).view(*ids.shape, self.shape[1])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -23,7 +23,7 @@ ATTACHMENT = "_te_quant_attachment"
 """Where an integration keeps what it changed on a module: anything with an `undo` method."""
 
 # Separate modules that serving stacks run as one GEMM.
-_FUSED = (
+FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("wq", "wk", "wv"),
     ("gate_proj", "up_proj"),
@@ -138,7 +138,7 @@ def _misfit(layer: Layer) -> str | None:
 def _link_fused(chosen: list[Layer]) -> None:
     sets = defaultdict(list)
     for layer in chosen:
-        for names in _FUSED:
+        for names in FUSED:
             if layer.place.leaf in names and not isinstance(layer, Embedding):
                 sets[layer.place.parent, names, layer.quantizers.formats.get("weight")].append(layer)
     for fused in sets.values():

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from te_quant.collectives import Groups, reduce_max
 from te_quant.errors import QuantizationError
 from te_quant.formats import Format
-from te_quant.formats.reference import Codes, Matrices, largest_value
-from te_quant.numerics import measure, round_trip, uses_triton
+from te_quant.formats.reference import Codes, Matrices
+from te_quant.numerics import decoded, measure, round_trip
 from te_quant.recipe import PRESETS, Formats
 
 T = TypeVar("T")
@@ -90,17 +90,6 @@ class QuantizedWeight:
         return codes
 
 
-def decoded(codes: Codes, format: Format, dtype: torch.dtype) -> Tensor:
-    if uses_triton(codes.codes):
-        from te_quant.kernels.decode import values
-
-        return values(codes, format, dtype)
-    rows = codes.codes.flatten(0, -2).float()
-    height, width = format.block(*rows.shape)
-    steps = torch.atleast_2d(codes.scales).repeat_interleave(height, 0)[: len(rows)].repeat_interleave(width, 1)
-    return (rows * steps).clamp_(-largest_value(dtype), largest_value(dtype)).to(dtype).view(codes.codes.shape)
-
-
 def smoothed(weights: Matrices, pre_scale: Tensor | None) -> Matrices:
     """The weights that go with inputs multiplied by `pre_scale`."""
     if pre_scale is None:
@@ -156,14 +145,15 @@ class Quantizers(nn.Module):
         pre_scale = self._buffers["pre_scale"] if kind == "input" else None
         source = x if pre_scale is None else x.detach() * pre_scale
         extents = (
-            (self._calibrated_extent(kind, x.device), None) if format.calibrated else self._shared_extents(kind, source)
+            (self.calibrated_extent(kind, x.device), None) if format.calibrated else self._shared_extents(kind, source)
         )
         result = round_trip(source, format, *extents, in_place, codes, codes_only)
         if pre_scale is None:
             return result
         return x.copy_(result / pre_scale) if in_place else result.div_(pre_scale).to(x.dtype)
 
-    def _calibrated_extent(self, kind: str, device: torch.device) -> Tensor:
+    def calibrated_extent(self, kind: str, device: torch.device) -> Tensor:
+        """Raises if there is none. Only a first use reads the device."""
         extent = self._checked.get(kind)
         if extent is None or extent.device != device:
             if (extent := self.extent(kind)) is None:

@@ -14,7 +14,7 @@ from te_quant.export.source import Module, Outline, Quantized
 from te_quant.export.tensors import check, lay_out
 from te_quant.formats.reference import Matrices
 from te_quant.numerics import encode, measure
-from te_quant.preparation import _FUSED
+from te_quant.preparation import FUSED
 from te_quant.recipe import Formats, Recipe
 from te_quant.selection import Selection, special_kind
 from te_quant.structure import Place
@@ -44,7 +44,7 @@ def pack_weight(
     assert weights is not None
     if weights.has_tensor_scale:
         leaf = module.rpartition(".")[2]
-        others = [other for names in _FUSED if leaf in names for other in names if other != leaf]
+        others = [other for names in FUSED if leaf in names for other in names if other != leaf]
         if others and fused_with is None:
             raise QuantizationError(
                 f"{name}: it is served under one scale with {' and '.join(others)}; "

@@ -113,7 +113,7 @@ def extent_of(layer: Layer, kind: str) -> Tensor | None:
     """The extent of the "input", "key" or "value", if its format is calibrated. Only a first use reads the device."""
     if kind not in layer.quantizers.calibrated_kinds:
         return None
-    return layer.quantizers._calibrated_extent(kind, layer.device())
+    return layer.quantizers.calibrated_extent(kind, layer.device())
 
 
 def encode_weight(layer: Layer) -> Encoded:

@@ -15,7 +15,7 @@ from te_quant.export.source import Cache, Entry, Module, Outline, Quantized, Sou
 from te_quant.formats import Format
 from te_quant.formats.reference import Scales
 from te_quant.numerics import encode
-from te_quant.preparation import _FUSED
+from te_quant.preparation import FUSED
 from te_quant.recipe import Formats
 
 LAYOUTS: dict[str, Layout] = {"compressed-tensors": compressed_tensors, "gptq": gptq, "modelopt": modelopt}
@@ -53,7 +53,7 @@ def warn_of_divided_gemms(outline: Outline) -> None:
     gemms: dict[object, dict[Formats, str]] = defaultdict(dict)
     for name, module in outline.modules.items():
         parent, _, leaf = with_any_expert(name).rpartition(".")
-        gemm = parent if parent.endswith("*") else next(((parent, names) for names in _FUSED if leaf in names), name)
+        gemm = parent if parent.endswith("*") else next(((parent, names) for names in FUSED if leaf in names), name)
         gemms[gemm].setdefault(module.formats, name)
     for names in gemms.values():
         if len(names) > 1:

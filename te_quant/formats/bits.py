@@ -22,7 +22,9 @@ def pack_bits(codes: Tensor, bits: int, word: torch.dtype = torch.uint8) -> Tens
 def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each row, as uint8."""
     part = gcd(bits, 8)
-    parts = _split(words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1), 8, part)[..., : count * bits // part]
+    parts = _split(words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1), 8, part)[
+        ..., : count * bits // part
+    ]
     codes = parts[..., :: bits // part]
     for index in range(1, bits // part):
         codes = codes | parts[..., index :: bits // part] << index * part

@@ -164,6 +164,13 @@ def fake_quantize(
     return one.copy_(result.view(one.shape)) if in_place else result.view(one.shape).detach()
 
 
+def values_of_codes(codes: Codes, format: Format, dtype: torch.dtype) -> Tensor:
+    rows, largest = codes.codes.flatten(0, -2).float(), largest_value(dtype)
+    height, width = format.block(*rows.shape)
+    steps = torch.atleast_2d(codes.scales).repeat_interleave(height, 0)[: len(rows)].repeat_interleave(width, 1)
+    return (rows * steps).add_(0.0).clamp_(-largest, largest).to(dtype).view(codes.codes.shape)
+
+
 def largest_value(dtype: torch.dtype) -> float:
     """Where results saturate: rounding up must not turn a finite value into infinity."""
     return min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)

@@ -1,4 +1,4 @@
-"""The values of E4M3 codes: the kernel for `Codes.values` of `te_quant.formats.reference`."""
+"""The values of E4M3 codes: the kernel for `values_of_codes` of `te_quant.formats.reference`."""
 
 from functools import cache
 
@@ -47,7 +47,7 @@ def _launcher(format: Format, dtype: torch.dtype, width: int) -> Launcher:
     return Launcher(decode_kernel, constants | {"ROWS": ROWS, "COLUMNS": COLUMNS}, enable_fp_fusion=False)
 
 
-def values(encoded: Codes, format: Format, dtype: torch.dtype) -> Tensor:
+def values_of_codes(encoded: Codes, format: Format, dtype: torch.dtype) -> Tensor:
     codes, scales = encoded
     width = codes.shape[-1]
     rows, result = codes.numel() // width, torch.empty_like(codes, dtype=dtype)

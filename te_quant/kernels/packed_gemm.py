@@ -24,7 +24,7 @@ Buffers = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 class Blocks(NamedTuple):
-    """A program multiplies `rows` of the weight by `tokens`, `tiles` at a time, over one of `splits` shares of a row."""
+    """A program multiplies `rows` of the weight by `tokens`, `tiles` at a time, over 1/`splits` of the columns."""
 
     rows: int
     tokens: int
@@ -37,7 +37,18 @@ class Blocks(NamedTuple):
 
 
 @triton.jit
-def _load_scales(scales, zero_points, global_scale, run, row, F: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+def _load_scales(
+    scales,
+    zero_points,
+    global_scale,
+    run,
+    row,
+    F: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
     """The step, and the code that stands for zero. Beyond the matrix, they are those of its edge."""
     column, row = tl.minimum(run * 16, INPUTS - 1), row if OUTPUTS % 128 == 0 else tl.minimum(row, OUTPUTS - 1)
     index = column // WIDTH * ((OUTPUTS + HEIGHT - 1) // HEIGHT) + row // HEIGHT
@@ -79,7 +90,7 @@ def _pair_program(dtype, shift, bits):
 @triton.jit
 def _values_in_pairs(words, SHIFT: tl.constexpr, step, zero, BITS: tl.constexpr, DTYPE: tl.constexpr):
     """The same values at two instructions each, where `step` is exact in DTYPE."""
-    base = ((128.0 if DTYPE == tl.bfloat16 else 1024.0) + zero + tl.zeros(step.shape, tl.float32)).to(DTYPE)
+    base = ((128.0 if tl.bfloat16 == DTYPE else 1024.0) + zero + tl.zeros(step.shape, tl.float32)).to(DTYPE)
     return tl.inline_asm_elementwise(
         _pair_program(DTYPE, SHIFT, BITS), "=r,r,r,r", [words, base, step.to(DTYPE)], base.dtype, is_pure=True, pack=2
     )
@@ -124,15 +135,36 @@ def matmul_kernel(
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     rows_exist = True if OUTPUTS % ROWS == 0 else row < OUTPUTS
     if AHEAD == 1:
-        ahead = first * runs + tl.arange(0, 128 if share // TILES > 32 else 32 if share // TILES > 8 else 8)[None, :] * TILES * runs
+        ahead = (
+            first * runs
+            + tl.arange(0, 128 if share // TILES > 32 else 32 if share // TILES > 8 else 8)[None, :] * TILES * runs
+        )
         sector = tl.program_id(1) * ROWS + tl.arange(0, ROWS // 16)[:, None] * 16
-        tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.b32 $0, 0;", "=r,l", [scales + tl.minimum(ahead * 16, INPUTS - 1) // WIDTH * OUTPUTS + sector], tl.int32, False, 1)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L1 [$1]; mov.b32 $0, 0;",
+            "=r,l",
+            [scales + tl.minimum(ahead * 16, INPUTS - 1) // WIDTH * OUTPUTS + sector],
+            tl.int32,
+            False,
+            1,
+        )
     for done in tl.range(0, share, TILES, loop_unroll_factor=UNROLL):
         exists = True if share * SPLITS == count else first + done < count
         packed = tl.load(words, rows_exist & exists, 0)
         for run in tl.static_range(runs):
             if run == 0 or WIDTH % (16 * runs) != 0:
-                step, zero = _load_scales(scales, zero_points, global_scale, (first + done) * runs + run, row, F, OUTPUTS, INPUTS, HEIGHT, WIDTH)
+                step, zero = _load_scales(
+                    scales,
+                    zero_points,
+                    global_scale,
+                    (first + done) * runs + run,
+                    row,
+                    F,
+                    OUTPUTS,
+                    INPUTS,
+                    HEIGHT,
+                    WIDTH,
+                )
             if PAIRS:
                 weight = _values_in_pairs(packed, run * F.bits, step, zero, F.bits, dtype)
             else:
@@ -208,7 +240,14 @@ def _matmul_launcher(
         tiles //= 2
     exact = format.scale_type in ("half", str(dtype).removeprefix("torch."))
     pairs = format.is_integer and exact and (numerics.bits < 8 or dtype == torch.float16) and is_hopper(device)
-    sizes = {"ROWS": blocks.rows, "TOKENS": blocks.tokens, "SPLITS": blocks.splits, "TILES": tiles, "AHEAD": blocks.ahead, "UNROLL": blocks.unroll}
+    sizes = {
+        "ROWS": blocks.rows,
+        "TOKENS": blocks.tokens,
+        "SPLITS": blocks.splits,
+        "TILES": tiles,
+        "AHEAD": blocks.ahead,
+        "UNROLL": blocks.unroll,
+    }
     constants = _constants(format, shape, dtype) | sizes | {"PAIRS": pairs}
     return Launcher(matmul_kernel, constants, num_warps=blocks.warps, num_stages=blocks.stages)
 

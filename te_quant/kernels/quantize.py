@@ -1,8 +1,7 @@
 """One-pass kernels for `measure` and `fake_quantize` of `te_quant.formats.reference`, and for `encode_matrices`."""
 
 from functools import cache
-from math import gcd, prod
-from typing import NamedTuple
+from math import prod
 
 import torch
 import triton
@@ -16,62 +15,20 @@ from te_quant.kernels.launch import Launcher, locate, matrix_start
 from te_quant.kernels.rounding import (
     Numerics,
     bit_patterns,
-    choose_scales,
     choose_zero_point,
-    decode,
     encode,
     extent_bits,
 )
-
-QUANTIZE_TILE = 2048
-MEASURE_TILE = 16384
-LONGEST_ROW = 32768  # of those that one program can hold in registers
-
-
-class Tiling(NamedTuple):
-    """Memory read as rows of `width` values, in tiles of `rows` x `columns`."""
-
-    width: int
-    rows: int
-    columns: int
-
-    @staticmethod
-    def of_rows(width: int, size: int, longest: int) -> "Tiling":
-        columns = min(width, longest)
-        return Tiling(width, max(size // triton.next_power_of_2(columns), 1), columns)
-
-    def grid(self, rows: int, matrices: int) -> tuple[int, int, int]:
-        return -(-rows // self.rows) * -(-self.width // self.columns), matrices, 1
-
-    def launcher(self, kernel: object, **constants: object) -> Launcher:
-        padded = triton.next_power_of_2(self.rows), triton.next_power_of_2(self.columns)
-        constants.update(WIDTH=self.width, ROWS=self.rows, COLUMNS=self.columns)
-        constants.update(PADDED_ROWS=padded[0], PADDED_COLUMNS=padded[1])
-        warps = min(max(padded[0] * padded[1] // 1024, 4), 16)
-        # Such a tile would take all of a multiprocessor's registers, and then nothing hides its loads.
-        registers = 64 if padded[0] * padded[1] == 16384 else None
-        return Launcher(kernel, constants, num_warps=warps, maxnreg=registers, enable_fp_fusion=False)
-
-
-@triton.jit
-def _tile(
-    rows,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PADDED_ROWS: tl.constexpr,
-    PADDED_COLUMNS: tl.constexpr,
-):
-    """This program's row numbers and which of them exist; its tile's start, offsets and mask."""
-    per_row: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    first_row = (tl.program_id(0) // per_row).to(tl.int64) * ROWS
-    first_column = tl.program_id(0) % per_row * COLUMNS
-    row, column = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, PADDED_COLUMNS)[None, :]
-    exists = row < tl.minimum(rows - first_row, ROWS).to(tl.int32)
-    mask = exists
-    if COLUMNS != PADDED_COLUMNS or WIDTH % COLUMNS != 0:
-        mask = exists & (column < COLUMNS) & (first_column + column < WIDTH)
-    return first_row + row, exists, first_row * WIDTH + first_column, row * WIDTH + column, mask
+from te_quant.kernels.tiles import (
+    LONGEST_ROW,
+    MEASURE_TILE,
+    Tiling,
+    any_width,
+    own_tile,
+    quantize_tile,
+    tile_scales,
+    tiling_for,
+)
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["extents"])
@@ -88,7 +45,7 @@ def measure_kernel(
     PADDED_COLUMNS: tl.constexpr,
 ):
     matrix = tl.program_id(1)
-    row, exists, start, offsets, mask = _tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
+    row, exists, start, offsets, mask = own_tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
     x = tl.load(matrix_start(first, table, matrix, rows * WIDTH) + start + offsets, mask, 0.0).to(tl.float32)
     extents = extents.to(tl.pointer_type(tl.int32))
     if PER_ROW:
@@ -99,26 +56,6 @@ def measure_kernel(
         extent, exists = extents + 2 * matrix, None
     tl.atomic_max(extent, below, exists, sem="relaxed")
     tl.atomic_max(extent + 1, above, exists, sem="relaxed")
-
-
-@triton.jit
-def _scales(x, whole, blocks, matrix, rows, row, exists, F: tl.constexpr, SHARING: tl.constexpr):
-    """SHARING says what has one scale: the "matrix", each "row" or each "tile"."""
-    if whole is not None:
-        whole += 2 * matrix
-    if SHARING == "matrix":
-        below, above = tl.load(whole), tl.load(whole + 1)
-    elif blocks is None:
-        below, above = extent_bits(x, 1 if SHARING == "row" else None, F.signed or not F.symmetric)
-        below, above = below.to(tl.float32, bitcast=True), above.to(tl.float32, bitcast=True)
-    elif SHARING == "row":
-        blocks += 2 * (matrix * rows + row)
-        below, above = tl.load(blocks, exists, 0.0), tl.load(blocks + 1, exists, 0.0)
-    else:
-        blocks += 2 * (matrix * tl.num_programs(0) + tl.program_id(0))
-        below, above = tl.load(blocks), tl.load(blocks + 1)
-    scale, global_scale, step = choose_scales(below, above, whole, F)
-    return below, scale, global_scale, step
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["whole", "blocks"])
@@ -142,23 +79,10 @@ def fake_quantize_kernel(
     PADDED_COLUMNS: tl.constexpr,
 ):
     matrix = tl.program_id(1).to(tl.int64)
-    row, exists, start, offsets, mask = _tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
+    tile = own_tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
+    _, _, start, offsets, mask = tile
     x = tl.load(matrix_start(first, table, matrix, rows * WIDTH) + start + offsets, mask, 0.0).to(tl.float32)
-    below, _, _, step = _scales(x, whole, blocks, matrix, rows, row, exists, F, SHARING)
-    encoded = encode(x, step, below, F)
-    if SHARING == "matrix" or blocks is not None:
-        encoded += x - x  # NaN unless finite. A scale that was taken from x has seen to that already.
-    if result is not None:
-        y = decode(encoded, step, LARGEST)
-        tl.store(result + matrix * rows * WIDTH + start + offsets, y.to(result.dtype.element_ty), mask)
-    if codes is not None:
-        tl.store(codes + start + offsets, encoded.to(codes.dtype.element_ty), mask)
-        if SHARING == "row":
-            tl.store(scales + row % GROUPS * (rows // GROUPS) + row // GROUPS, step, exists)
-        elif SHARING == "tile":
-            tl.store(scales + tl.program_id(0), step)
-        else:
-            tl.store(scales, step, tl.program_id(0) == 0)
+    quantize_tile(x, result, whole, blocks, codes, scales, matrix, rows, tile, F, GROUPS, SHARING, LARGEST, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["whole", "blocks"])
@@ -181,9 +105,9 @@ def encode_kernel(
     PADDED_COLUMNS: tl.constexpr,
 ):
     matrix = tl.program_id(1).to(tl.int64)
-    row, exists, start, offsets, mask = _tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
+    row, exists, start, offsets, mask = own_tile(rows, WIDTH, ROWS, COLUMNS, PADDED_ROWS, PADDED_COLUMNS)
     x = tl.load(matrix_start(first, table, matrix, rows * WIDTH) + start + offsets, mask, 0.0).to(tl.float32)
-    below, scale, global_scale, step = _scales(x, whole, blocks, matrix, rows, row, exists, F, SHARING)
+    below, scale, global_scale, step = tile_scales(x, whole, blocks, matrix, rows, row, exists, F, SHARING)
     if SHARING == "row":
         index, stores = matrix * rows + row, exists
     elif SHARING == "tile":
@@ -213,7 +137,7 @@ def _quantize_plan(
     format: Format, dtype: torch.dtype, columns: int, listed: bool, given: bool, with_codes: bool, codes_only: bool
 ) -> tuple[Tiling, Launcher]:
     """The flags say which of the pointers are None, which Triton compiles in."""
-    sharing, tiling = _tiling(format, columns, given)
+    sharing, tiling = tiling_for(format, columns, given)
     constants = {"F": Numerics.of(format), "SHARING": sharing, "LARGEST": largest_value(dtype)}
     groups = columns // tiling.width if with_codes and sharing == "row" else 1
     return tiling, tiling.launcher(fake_quantize_kernel, **constants, GROUPS=groups)
@@ -223,17 +147,8 @@ def _quantize_plan(
 def _encode_plan(
     format: Format, dtype: torch.dtype, columns: int, listed: bool, given: bool
 ) -> tuple[Tiling, Launcher]:
-    sharing, tiling = _tiling(format, columns, given)
+    sharing, tiling = tiling_for(format, columns, given)
     return tiling, tiling.launcher(encode_kernel, F=Numerics.of(format), SHARING=sharing)
-
-
-def _tiling(format: Format, columns: int, given: bool) -> tuple[str, Tiling]:
-    if format.block_shape:
-        return "tile", Tiling(columns, *format.block_shape)
-    if format.granularity == "tensor":
-        return "matrix", Tiling.of_rows(_any_width(columns), QUANTIZE_TILE, QUANTIZE_TILE)
-    longest = QUANTIZE_TILE if given else LONGEST_ROW
-    return "row", Tiling.of_rows(format.group_size or columns, QUANTIZE_TILE, longest)
 
 
 def _long_rows(x: Matrices, format: Format, columns: int) -> Tensor | None:
@@ -243,15 +158,10 @@ def _long_rows(x: Matrices, format: Format, columns: int) -> Tensor | None:
     return measure((x if isinstance(x, Tensor) else torch.stack(tuple(x))).reshape(-1, width), per_row=True)
 
 
-def _any_width(columns: int) -> int:
-    """Where rows do not matter, one width serves most tensors, and so does one compiled kernel."""
-    return gcd(columns, 64)
-
-
 def measure(x: Matrices, per_row: bool = False, into: Tensor | None = None) -> Tensor:
     first, table = locate(x)
     count, one = (1, x) if isinstance(x, Tensor) else (len(x), x[0])
-    width = one.shape[-1] if per_row else _any_width(one.shape[-1])
+    width = one.shape[-1] if per_row else any_width(one.shape[-1])
     rows = one.numel() // width
     if into is None:
         into = torch.zeros((count, rows if per_row else 1, 1, 2), dtype=torch.float32, device=first.device)

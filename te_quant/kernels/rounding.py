@@ -99,11 +99,7 @@ def choose_scales(below, above, whole, F: tl.constexpr):
     scale += size - size
     if F.signed:
         scale = tl.where(above > below, -scale, scale)
-    step = scale
-    if F.scale_type == "e4m3":
-        # For every E4M3 scale and every global scale, this is the correctly rounded scale / (1 / global_scale).
-        step = scale * global_scale
-        step = tl.fma(tl.fma(step, -tl.div_rn(1.0, global_scale), scale), global_scale, step)
+    step = scaled_step(scale, global_scale) if F.scale_type == "e4m3" else scale
     return scale, global_scale, step
 
 

@@ -14,6 +14,8 @@ from te_quant.patches.te_pass import DGRAD, WGRAD, Pass
 from te_quant.patches.te_releases import Layout, norm_backward, norm_forward
 from te_quant.quantizer import Quantizers
 
+WIDEST_NORM = 16384
+
 
 def dense_forward(
     te: Layout,
@@ -57,6 +59,19 @@ def _is_served(te: Layout, module: Any, x: Tensor) -> bool:
     )
 
 
+def _fuses_with_norm(quantizers: Quantizers, x: Tensor) -> bool:
+    """Whether one program can both normalize a token and find its scales."""
+    format = quantizers.formats.get("input")
+    return (
+        format is not None
+        and (format.calibrated or not format.has_tensor_scale)
+        and quantizers.switches.observer is None
+        and quantizers._buffers["pre_scale"] is None
+        and x.shape[-1] <= WIDEST_NORM
+        and x.shape[-1] % format.width_multiple == 0
+    )
+
+
 class _Call(NamedTuple):
     te: Layout
     module: Any
@@ -77,12 +92,15 @@ class _DenseFunction(torch.autograd.Function):
     ) -> Tensor:
         te, module, quantizers, weights = call
         this = Pass(quantizers, quantizers.weight(weights.tensors[0]), direct=True)
-        operand = x
-        norm_state: tuple[Tensor, ...] = ()
-        if gain is not None:
+        norm_state: tuple[Tensor | None, ...] = ()
+        if gain is None:
+            operand = this.quantize_input(x, in_place=False, keep_values=False)
+        elif shift is None and _fuses_with_norm(quantizers, x):
+            operand, rsigma = this.quantize_normalized(x, gain, module.eps, module.zero_centered_gamma)
+            norm_state = (x, gain, None, rsigma)
+        else:
             operand, *statistics = norm_forward(te, module, x, gain, shift)
-            norm_state = (x, gain, *statistics)
-        operand = this.quantize_input(operand, in_place=gain is not None, keep_values=False)
+            operand, norm_state = this.quantize_input(operand, in_place=True, keep_values=False), (x, gain, *statistics)
         y = this.gemm(te.namespace.general_gemm, weights.tensors[0], operand, out_dtype=x.dtype, bias=bias)[0]
         quantizers.switches.path = f"{this.path}, called directly"
         saved = this.input_codes or (operand, None)

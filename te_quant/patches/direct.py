@@ -9,20 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_quant.numerics import uses_triton
+from te_quant.numerics import fits_our_kernels
 from te_quant.patches.te_releases import delays_wgrad, is_grouped_tensor, offloads_activations, values_of
 from te_quant.quantizer import Quantizers
 
 
 def fits_our_gemms(x: Tensor, weight: Tensor) -> bool:
-    """Whether these are 16-bit operands on a GPU, to be multiplied as they are."""
-    return (
-        type(x) is Tensor
-        and uses_triton(x)
-        and x.dtype in (torch.bfloat16, torch.float16)
-        and (weight.dtype, weight.device, weight.shape[-1]) == (x.dtype, x.device, x.shape[-1])
-        and not torch.is_autocast_enabled()
-    )
+    return fits_our_kernels(x) and (weight.dtype, weight.device, weight.shape[-1]) == (x.dtype, x.device, x.shape[-1])
 
 
 def is_ordinary(module: Any, x: Tensor, weight: Any) -> bool:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from te_quant.errors import QuantizationError
 from te_quant.formats.reference import Codes
+from te_quant.numerics import decoded, kernels
 from te_quant.patches import fp8_gemm
 from te_quant.patches.te_releases import as_operand
-from te_quant.quantizer import QuantizedWeight, Quantizers, decoded
+from te_quant.quantizer import QuantizedWeight, Quantizers
 
 FPROP, DGRAD, WGRAD = "TN", "NN", "NT"
 
@@ -51,6 +52,13 @@ class Pass:
         """Without `keep_values`, the result holds none if the forward GEMM takes codes."""
         codes = self.input_codes = fp8_gemm.input_codes(self.quantizers, self.weight, x)
         return self.quantizers.activation("input", x, in_place, codes, codes is not None and not keep_values)
+
+    def quantize_normalized(self, x: Tensor, gain: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
+        """RMSNorm and `quantize_input` without `keep_values`, in one launch. Also gives the reciprocal deviations."""
+        format = self.quantizers.formats["input"]
+        extent = self.quantizers.calibrated_extent("input", x.device) if format.calibrated else None
+        self.input_codes = fp8_gemm.input_codes(self.quantizers, self.weight, x)
+        return kernels("norm").quantized_rms_norm(x, gain, eps, zero_centered, format, extent, self.input_codes)
 
     def normalized(self, output: Tensor) -> None:
         if self.layout == FPROP:

@@ -27,7 +27,11 @@ def test_the_legacy_grouped_mlp_is_refused(monkeypatch):
 def test_a_dense_mlp_on_the_op_fuser_is_refused():
     spec = get_gpt_layer_with_transformer_engine_spec(use_te_op_fuser=True).submodules.mlp
     config = build("dense")[0].config
-    mlp = build_module(spec, config=config) if isinstance(spec, ModuleSpec) else spec(config=config, pg_collection=ProcessGroupCollection.use_mpu_process_groups(), is_mtp_layer=False)
+    mlp = (
+        build_module(spec, config=config)
+        if isinstance(spec, ModuleSpec)
+        else spec(config=config, pg_collection=ProcessGroupCollection.use_mpu_process_groups(), is_mtp_layer=False)
+    )
     with pytest.raises(tq.QuantizationError, match=r"^linear_fc1: .*op fuser"):
         tq.prepare(mlp, "nvfp4")
 

@@ -9,10 +9,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from te_quant import numerics
+from te_quant.formats import reference
+from te_quant.formats.encoded import encode_matrices
 from te_quant.formats.reference import Codes
-from te_quant.kernels import decode, grouped_gemm
+from te_quant.kernels import decode, grouped_gemm, norm, packed_gemm
 from te_quant.kernels.launch import Launcher
-from tests.support.samples import FORMATS, FP8_OPERANDS
+from te_quant.packed import PackedWeight
+from tests.support.samples import FORMATS, FP8_OPERANDS, PRESET_FORMATS
 
 compiled = {}
 
@@ -40,7 +43,7 @@ def compile_only(launcher, grid, *arguments):
 def install():
     triton.runtime.driver.set_active(Hopper())
     Launcher.__call__ = compile_only
-    grouped_gemm.is_hopper = lambda device: True
+    grouped_gemm.is_hopper = packed_gemm.is_hopper = lambda device: True
     numerics.TRITON_DEVICES.add("cpu")
 
 
@@ -50,10 +53,14 @@ def main():
         x = torch.zeros(tokens, 384, dtype=torch.bfloat16)
         for format in FORMATS:
             numerics.round_trip(x, format)
+            if not format.block_shape:
+                norm.quantized_rms_norm(
+                    x, x[0], 1e-5, False, format, torch.ones(2) if format.has_tensor_scale else None, None
+                )
         for format in FP8_OPERANDS:
             for codes_only in (False, True):
                 numerics.round_trip(x, format, codes=Codes.room_for(x, format), codes_only=codes_only)
-            decode.values(Codes.room_for(x, format), format, x.dtype)
+            decode.values_of_codes(Codes.room_for(x, format), format, x.dtype)
         for tensors in (x.half(), x.float(), [x, x]):
             numerics.round_trip(tensors, FORMATS[3], torch.zeros(2 * len(tensors) + 1)[1:])
             numerics.round_trip(tensors, FORMATS[2], None, numerics.measure(tensors, per_row=True))
@@ -66,6 +73,11 @@ def main():
         if tokens == 1:
             count = len(compiled)
     assert len(compiled) == count > len(FORMATS)
+    for format in PRESET_FORMATS:
+        if not format.calibrated:
+            packed = PackedWeight(encode_matrices(weight := torch.zeros(200, 384), format, reference.measure(weight)))
+            for tokens in (1, 3, 200):
+                packed.linear(torch.zeros(tokens, 384, dtype=torch.bfloat16))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ def path(case, through):
 )
 @kinds
 def test_forward_on_codes_with_straight_through_gradients(kind, preset, dtype, reuse, through):
-    case = Case(kind, dtype, shape=(256, 512), fused=reuse, bias=reuse).quantize(preset)
+    norm = {"normalization": "RMSNorm"} if kind == "norm" and reuse else {}
+    case = Case(kind, dtype, shape=(256, 512), fused=reuse, bias=reuse, **norm).quantize(preset)
     with tq.reuse_weights(case.module) if reuse else nullcontext():
         y = case.run_and_check()
         with torch.no_grad():

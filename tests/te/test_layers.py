@@ -312,3 +312,9 @@ def test_autocast_quantizes_the_float32_weights(kind):
     expected, gradients = case.expected()
     assert relative_error(y, expected) < 1e-2
     assert all(relative_error(gradient, gradients[name]) < 1e-2 for name, gradient in case.gradients().items())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
+@pytest.mark.parametrize("preset", ["fp8", "fp8-block", "int8", "mxfp4"])
+def test_rms_norm_and_its_quantizer_in_one_kernel(preset, dtype):
+    Case("norm", dtype, normalization="RMSNorm", shape=(OUTPUTS, 384)).quantize(preset).run_and_check()
