@@ -31,6 +31,7 @@ MODELS |= {
     "moe-8": ONE_LAYER | {"num_moe_experts": 8, "moe_ffn_hidden_size": 8192, "moe_router_topk": 2},
     "moe-16": ONE_LAYER | {"num_moe_experts": 16, "moe_ffn_hidden_size": 2048, "moe_router_topk": 2},
     "moe-64": ONE_LAYER | {"num_moe_experts": 64, "moe_ffn_hidden_size": 1408, "moe_router_topk": 6},
+    "moe-busy": ONE_LAYER | {"num_moe_experts": 32, "moe_ffn_hidden_size": 2048, "tokens": 8192},
     "moe-skewed": ONE_LAYER | {"skewed": True},
     "moe-fp16": ONE_LAYER | {"num_moe_experts": 64, "params_dtype": torch.float16},
     "tokens-512": SMALL | {"tokens": 512},

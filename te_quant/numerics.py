@@ -75,6 +75,14 @@ def decoded(codes: Codes, format: Format, dtype: torch.dtype) -> Tensor:
     return (kernels("decode") if uses_triton(codes.codes) else reference).values_of_codes(codes, format, dtype)
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor, keep: bool = True) -> None:
+    """Add a product of 16- or 32-bit matrices to a float32 one, or without `keep` replace that."""
+    if left.device.type == "cuda" and left.itemsize == 2:
+        torch.addmm(total, left, right, out_dtype=torch.float32, beta=int(keep), out=total)
+    else:
+        total.addmm_(left.float(), right.float(), beta=int(keep))
+
+
 def _require_fit(x: Tensor, format: Format) -> None:
     if x.dtype not in DTYPES:
         raise QuantizationError(f"cannot quantize a tensor of {x.dtype}; cast it to a 16- or 32-bit float.")

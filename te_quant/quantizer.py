@@ -69,13 +69,13 @@ class QuantizedWeight:
         return self.kept[name] if name in self.kept else self.kept.setdefault(name, make())
 
     def value(self) -> Tensor:
-        if self.kept and "codes" in self.kept and "value" not in self.kept:  # one kept copy is enough
+        if self.kept and "codes" in self.kept and "value" not in self.kept:
             return decoded(self.kept["codes"], self.format, self.weights[0].dtype)
         return self.derived("value", self._quantize)
 
-    def codes(self) -> Codes:
-        """Of a single E4M3 matrix."""
-        return self.derived("codes", self._encode)
+    def codes(self, keep_value: bool = False) -> Codes:
+        """Of a single E4M3 matrix. Without `keep_value`, each `value` is then made anew from these."""
+        return self.derived("codes", lambda: self._encode(keep_value and self.kept is not None))
 
     def _quantize(self) -> Tensor:
         if self.pre_scale is None:
@@ -83,10 +83,12 @@ class QuantizedWeight:
         scaled = round_trip(smoothed(self.weights, self.pre_scale), self.format, self.whole, self.blocks)
         return scaled.mul_(self.pre_scale).to(self.weights[0].dtype)
 
-    def _encode(self) -> Codes:
+    def _encode(self, with_value: bool) -> Codes:
         assert isinstance(self.weights, Tensor)
         codes = Codes.room_for(self.weights, self.format)
-        round_trip(self.weights, self.format, self.whole, self.blocks, codes=codes, codes_only=True)
+        value = round_trip(self.weights, self.format, self.whole, self.blocks, False, codes, not with_value)
+        if with_value:
+            self.derived("value", lambda: value)
         return codes
 
 

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from te_quant.formats.reference import Matrices
+from te_quant.formats.encoded import Encoded
+from te_quant.formats.reference import Codes, Matrices
 from te_quant.hardware import is_hopper
 from te_quant.kernels.launch import Launcher, aligned, locate, matrix_start
 
@@ -33,6 +34,7 @@ class Blocks(NamedTuple):
 
 MATMUL_BLOCKS = Blocks(128, 128, 64, warps=8, stages=3)
 WIDE_MATMUL_BLOCKS = Blocks(128, 256, 64, warps=8, stages=4)
+FP8_MATMUL_BLOCKS = Blocks(128, 256, 128, warps=8, stages=4)
 WGRAD_BLOCKS = Blocks(128, 128, 64, warps=8, stages=3)
 
 
@@ -50,11 +52,13 @@ def _load_counts(splits, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr):
     return tl.maximum(tl.load(splits + experts, experts < EXPERTS, 0).to(tl.int32), 0)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["splits"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["splits", "x_scales"])
 def matmul_kernel(
     x,
     first_weight,
     table,
+    x_scales,
+    weight_scales,
     biases,
     y,
     splits,
@@ -64,6 +68,7 @@ def matmul_kernel(
     X_WIDTH: tl.constexpr,
     Y_WIDTH: tl.constexpr,
     TRANSPOSE: tl.constexpr,
+    PER_ROW: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -92,6 +97,11 @@ def matmul_kernel(
             total = tl.dot(tl.load(inputs, x_mask, 0.0), tl.load(weight, weight_mask, 0.0), total)
             inputs += DEPTH
             weight += DEPTH if TRANSPOSE else DEPTH * Y_WIDTH
+        if PER_ROW:
+            total *= tl.load(x_scales + begin + row, rows_exist)
+            total *= tl.load(weight_scales + expert * Y_WIDTH + column, column < Y_WIDTH)
+        elif x_scales is not None:
+            total *= tl.load(x_scales) * tl.load(weight_scales + expert)
         if biases is not None:
             total += tl.load(biases + expert * Y_WIDTH + column, column < Y_WIDTH).to(tl.float32)
         outputs = y + begin.to(tl.int64) * Y_WIDTH + (row * Y_WIDTH + column)
@@ -144,11 +154,18 @@ def wgrad_kernel(
 
 @cache
 def _launcher(
-    kernel: object, blocks: Blocks, experts: int, x_width: int, y_width: int, transpose: bool, *types: object
+    kernel: object,
+    blocks: Blocks,
+    experts: int,
+    x_width: int,
+    y_width: int,
+    transpose: bool,
+    per_row: bool,
+    *types: object,
 ) -> Launcher:
     """`types` holds whatever else Triton compiles in: dtypes, and which pointers are None."""
     sizes = {"EXPERTS": experts, "PADDED_EXPERTS": triton.next_power_of_2(experts)}
-    return blocks.launcher(kernel, **sizes, X_WIDTH=x_width, Y_WIDTH=y_width, TRANSPOSE=transpose)
+    return blocks.launcher(kernel, **sizes, X_WIDTH=x_width, Y_WIDTH=y_width, TRANSPOSE=transpose, PER_ROW=per_row)
 
 
 def matmul(x: Tensor, weights: Matrices, splits: Tensor, *, transpose: bool, biases: Tensor | None = None) -> Tensor:
@@ -157,14 +174,35 @@ def matmul(x: Tensor, weights: Matrices, splits: Tensor, *, transpose: bool, bia
     `splits` holds each expert's token count, as int64 on the device.
     """
     first, table = locate(weights)
-    experts, (tokens, x_width), y_width = len(weights), x.shape, first.shape[-2 if transpose else -1]
-    y = x.new_empty((tokens, y_width))
+    y = x.new_empty((len(x), first.shape[-2 if transpose else -1]))
+    blocks = WIDE_MATMUL_BLOCKS if y.shape[1] % 256 == 0 and is_hopper(x.device) else MATMUL_BLOCKS
+    return _multiply(blocks, transpose, aligned(x), first, table, (None, None), biases, y, splits)
+
+
+def fp8_matmul(x: Codes, weights: Encoded, splits: Tensor, biases: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """fprop on E4M3 codes, with a scale for each tensor or for each row."""
+    y, codes = x.codes.new_empty((len(x.codes), weights.shape[0]), dtype=dtype), weights.codes.view(x.codes.dtype)
+    return _multiply(FP8_MATMUL_BLOCKS, True, x.codes, codes, None, (x.scales, weights.scales.scale), biases, y, splits)
+
+
+def _multiply(
+    blocks: Blocks,
+    transpose: bool,
+    x: Tensor,
+    first: Tensor,
+    table: Tensor | None,
+    scales: tuple[Tensor | None, ...],
+    biases: Tensor | None,
+    y: Tensor,
+    splits: Tensor,
+) -> Tensor:
+    experts, (tokens, x_width), y_width = len(splits), x.shape, y.shape[1]
     if tokens:
-        blocks = WIDE_MATMUL_BLOCKS if y_width % 256 == 0 and is_hopper(x.device) else MATMUL_BLOCKS
-        types = x.dtype, table is None, None if biases is None else biases.dtype
-        launch = _launcher(matmul_kernel, blocks, experts, x_width, y_width, transpose, *types)
+        per_row = scales[0] is not None and scales[0].dim() > 0
+        types = x.dtype, y.dtype, table is None, None if biases is None else biases.dtype
+        launch = _launcher(matmul_kernel, blocks, experts, x_width, y_width, transpose, per_row, *types)
         row_tiles = tokens // blocks.rows + min(experts, tokens)
-        launch((row_tiles * -(-y_width // blocks.columns), 1, 1), aligned(x), first, table, biases, y, splits, tokens)
+        launch((row_tiles * -(-y_width // blocks.columns), 1, 1), x, first, table, *scales, biases, y, splits, tokens)
     return y
 
 
@@ -172,7 +210,9 @@ def wgrad(x: Tensor, dy: Tensor, splits: Tensor, grads: Tensor | Sequence[Tensor
     """Write each expert's weight gradient into `grads`, or add it to them."""
     first, table = locate(grads)
     experts, (tokens, x_width), y_width, blocks = len(grads), x.shape, dy.shape[1], WGRAD_BLOCKS
-    launch = _launcher(wgrad_kernel, blocks, experts, x_width, y_width, False, x.dtype, first.dtype, table is None)
+    launch = _launcher(
+        wgrad_kernel, blocks, experts, x_width, y_width, False, False, x.dtype, first.dtype, table is None
+    )
     grid = -(-y_width // blocks.rows) * -(-x_width // blocks.columns), experts, 1
     launch(grid, aligned(x), aligned(dy), first, table, splits, tokens, int(accumulate))
     if table is None and first is not grads:  # `locate` had to copy them

@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
     warps: int
     stages: int
     ahead: int = 0
-    unroll: int = 1
+    unroll: int = 0
 
 
 @triton.jit
@@ -130,25 +130,47 @@ def matmul_kernel(
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
     word, depth, first = tl.arange(0, 16 * TILES)[None, :], tl.arange(0, 16 * TILES)[:, None], tl.program_id(2) * share
+    base = words
     words += ((first + word // 16) * OUTPUTS + row) * 16 + word % 16
     x += token * INPUTS + (first + depth // 16) * 16 * runs + depth % 16
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     rows_exist = True if OUTPUTS % ROWS == 0 else row < OUTPUTS
-    if AHEAD == 1:
-        ahead = (
-            first * runs
-            + tl.arange(0, 128 if share // TILES > 32 else 32 if share // TILES > 8 else 8)[None, :] * TILES * runs
-        )
-        sector = tl.program_id(1) * ROWS + tl.arange(0, ROWS // 16)[:, None] * 16
-        tl.inline_asm_elementwise(
-            "prefetch.global.L1 [$1]; mov.b32 $0, 0;",
-            "=r,l",
-            [scales + tl.minimum(ahead * 16, INPUTS - 1) // WIDTH * OUTPUTS + sector],
-            tl.int32,
-            False,
-            1,
-        )
-    for done in tl.range(0, share, TILES, loop_unroll_factor=UNROLL):
+    if AHEAD:
+        if AHEAD == 1:
+            piece = tl.arange(0, 2 * ROWS)
+            at = (
+                (first + tl.minimum(piece // (ROWS // 8), share - 1)) * OUTPUTS
+                + tl.program_id(1) * ROWS
+                + piece % (ROWS // 8) * 8
+            ) * 16
+            tl.inline_asm_elementwise(
+                "cp.async.bulk.prefetch.L2.global [$1], 256; mov.b32 $0, 0;",
+                "=r,l",
+                [base + tl.minimum(at, count * OUTPUTS * 16 - 128)],
+                tl.int32,
+                False,
+                1,
+            )
+        elif AHEAD < 4:
+            piece = tl.arange(0, (8 if AHEAD == 2 else 2) * ROWS)
+            at = (
+                (first + tl.minimum(piece // (ROWS // 2), share - 1)) * OUTPUTS
+                + tl.program_id(1) * ROWS
+                + piece % (ROWS // 2) * 2
+            ) * 16
+            tl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1]; mov.b32 $0, 0;",
+                "=r,l",
+                [base + tl.minimum(at, count * OUTPUTS * 16 - 16)],
+                tl.int32,
+                False,
+                1,
+            )
+    if UNROLL == 1:
+        tl.extra.cuda.gdc_launch_dependents()
+    if UNROLL:
+        tl.extra.cuda.gdc_wait()
+    for done in range(0, share, TILES):
         exists = True if share * SPLITS == count else first + done < count
         packed = tl.load(words, rows_exist & exists, 0)
         for run in tl.static_range(runs):
@@ -173,6 +195,8 @@ def matmul_kernel(
         words += TILES * OUTPUTS * 16
         x += TILES * 16 * runs
 
+    if UNROLL == 2:
+        tl.extra.cuda.gdc_launch_dependents()
     offsets, mask, is_last = token * OUTPUTS + row, (token < tokens) & rows_exist, True
     if SPLITS > 1:  # the last program to arrive adds up the shares, always in one order
         tl.store(shares + tl.program_id(2) * tokens * OUTPUTS + offsets, total, mask)
@@ -249,7 +273,9 @@ def _matmul_launcher(
         "UNROLL": blocks.unroll,
     }
     constants = _constants(format, shape, dtype) | sizes | {"PAIRS": pairs}
-    return Launcher(matmul_kernel, constants, num_warps=blocks.warps, num_stages=blocks.stages)
+    return Launcher(
+        matmul_kernel, constants, num_warps=blocks.warps, num_stages=blocks.stages, launch_pdl=blocks.unroll > 0
+    )
 
 
 @cache

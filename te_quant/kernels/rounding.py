@@ -99,7 +99,10 @@ def choose_scales(below, above, whole, F: tl.constexpr):
     scale += size - size
     if F.signed:
         scale = tl.where(above > below, -scale, scale)
-    step = scaled_step(scale, global_scale) if F.scale_type == "e4m3" else scale
+    step = scale
+    if F.scale_type == "e4m3":
+        scale += global_scale - global_scale
+        step = scaled_step(scale, global_scale)
     return scale, global_scale, step
 
 

@@ -106,7 +106,7 @@ class _DenseFunction(torch.autograd.Function):
         saved = this.input_codes or (operand, None)
         ctx.save_for_backward(*(saved if weights.trained else (None, None)), bias, *norm_state)
         ctx.call, ctx.start_backward = call, this.backward()
-        return quantizers.activation("output", y.detach(), in_place=True)
+        return quantizers.activation("output", y, in_place=True)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -12,12 +12,18 @@ from te_quant.hardware import is_hopper
 from te_quant.patches.te_releases import fp8_classes
 from te_quant.quantizer import QuantizedWeight, Quantizers
 
-SMALLEST_PRODUCT = 8 * 10**10
-"""Tokens x inputs x outputs. Below this, FP8 saves the GPU less time than it costs the host."""
+SMALLEST_PRODUCT = 2**36
+"""Tokens x the square of a weight's shorter side, which is about the size of a model's smallest GEMM.
+
+Below this the model waits for the host, which an FP8 GEMM and its codes would only keep busier.
+"""
+FEWEST_EXPERT_TOKENS = 1024
+"""Of the average expert. With fewer, too little is gained to pay for keeping the codes beside the values."""
 
 _PER_TENSOR = Format("e4m3"), Format("e4m3", calibrated=True)
 _PER_BLOCK = Format("e4m3", "block", block_shape=(128, 128)), Format("e4m3", "group", 128)
-_OPERANDS = _PER_TENSOR, _PER_BLOCK, (Format("e4m3", "row"), Format("e4m3", "token"))
+_PER_ROW = Format("e4m3", "row"), Format("e4m3", "token")
+_OPERANDS = _PER_TENSOR, _PER_BLOCK, _PER_ROW
 
 
 @cache
@@ -33,14 +39,28 @@ def input_codes(quantizers: Quantizers, weight: QuantizedWeight | None, x: Tenso
     """Room for the codes of `x`, if multiplying codes is possible here, and faster."""
     if weight is None or weight.format.element != "e4m3" or not isinstance(matrix := weight.weights, Tensor):
         return None
-    format, (outputs, inputs) = quantizers.formats.get("input"), matrix.shape
-    if not _fits((weight.format, format), outputs, inputs, x.dtype) or weight.pre_scale is not None:
-        return None
     # FP8 gradients change the result, so that they apply must not hinge on a shard's size.
-    pays = x.numel() * outputs >= SMALLEST_PRODUCT or (x.numel() > 0 and has_fp8_gradients(quantizers, x.dtype))
-    if format is None or not pays or x.numel() % (16 * inputs) or not is_hopper(x.device):
+    wanted = _pays(x, matrix) or (x.numel() > 0 and has_fp8_gradients(quantizers, x.dtype))
+    return _room(quantizers, weight, x, matrix) if wanted and x.numel() % (16 * matrix.shape[1]) == 0 else None
+
+
+def expert_input_codes(quantizers: Quantizers, weight: QuantizedWeight | None, x: Tensor) -> Codes | None:
+    """Likewise for the grouped Triton GEMM, which scales only its finished sums."""
+    if weight is None or weight.format not in (_PER_TENSOR[0], _PER_ROW[0]):
         return None
-    return Codes.room_for(x, format)
+    busy = len(x) >= FEWEST_EXPERT_TOKENS * len(weight.weights)
+    return _room(quantizers, weight, x, weight.weights[0]) if busy and _pays(x, weight.weights[0]) else None
+
+
+def _pays(x: Tensor, matrix: Tensor) -> bool:
+    return x.numel() // x.shape[-1] * min(matrix.shape) ** 2 >= SMALLEST_PRODUCT
+
+
+def _room(quantizers: Quantizers, weight: QuantizedWeight, x: Tensor, matrix: Tensor) -> Codes | None:
+    format = quantizers.formats.get("input")
+    if format is None or weight.pre_scale is not None or not is_hopper(x.device):
+        return None
+    return Codes.room_for(x, format) if _fits((weight.format, format), *matrix.shape, x.dtype) else None
 
 
 def is_te(gemm: Any) -> bool:
@@ -53,10 +73,14 @@ def is_plain(gemm: Any, options: dict[str, Any]) -> bool:
     return "out_dtype" in options and options.get("ub") is None and not options.get("gelu") and is_te(gemm)
 
 
-def fprop(x: Tensor, codes: Codes, weight: Codes, bias: Tensor | None, fast: bool) -> Tensor:
-    """`x` gives the shape and the type, and `codes` the values. `fast` sums in fewer bits, as TE's FP8 does."""
-    rows = codes.codes.view(-1, x.shape[-1])
-    y = torch._scaled_mm(rows, weight.codes.T, codes.scales, weight.scales.t(), out_dtype=x.dtype, use_fast_accum=fast)
+def fprop(x: Tensor, codes: Codes, weight: QuantizedWeight, bias: Tensor | None, keep_value: bool) -> Tensor:
+    """`x` gives the shape and the type, and `codes` the values.
+
+    The sums stay in the tensor cores, as those of TE's own FP8 forward pass do, unless blocks must be scaled.
+    """
+    rows, (matrix, scales) = codes.codes.view(-1, x.shape[-1]), weight.codes(keep_value)
+    fast = weight.format.block_shape is None
+    y = torch._scaled_mm(rows, matrix.T, codes.scales, scales.t(), out_dtype=x.dtype, use_fast_accum=fast)
     if bias is not None:
         y += bias
     return y.view(*x.shape[:-1], -1).detach()

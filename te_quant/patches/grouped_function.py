@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_quant.kernels.grouped_gemm import matmul, wgrad
+from te_quant.kernels.grouped_gemm import fp8_matmul, matmul, wgrad
+from te_quant.numerics import encode
+from te_quant.patches import fp8_gemm
 from te_quant.patches.direct import Weights
 from te_quant.quantizer import Quantizers
 
@@ -16,7 +18,6 @@ def grouped_forward(
 ) -> Tensor:
     # Always a copy: the caller may refill its tensor before backward runs.
     counts = torch.as_tensor(splits, dtype=torch.int64).clone().to(x.device, non_blocking=True)
-    quantizers.switches.path = "grouped Triton GEMM"
     return _GroupedFunction.apply(x, (quantizers, counts, weights), biases, *weights.in_graph(quantizers, x))
 
 
@@ -31,8 +32,15 @@ class _GroupedFunction(torch.autograd.Function):
     ) -> Tensor:
         quantizers, ctx.counts, ctx.weights = call
         ctx.quantized = quantizers.weight(ctx.weights.matrices())
-        rows = quantizers.activation("input", x).reshape(-1, x.shape[-1])
-        y = matmul(rows, _operand(ctx), ctx.counts, transpose=True, biases=biases)
+        rows, weight = x.reshape(-1, x.shape[-1]), ctx.quantized
+        codes = fp8_gemm.expert_input_codes(quantizers, weight, rows)
+        rows = quantizers.activation("input", rows, codes=codes)
+        quantizers.switches.path = "grouped Triton GEMM" if codes is None else "grouped Triton GEMM in FP8"
+        if codes is None:
+            y = matmul(rows, _operand(ctx), ctx.counts, transpose=True, biases=biases)
+        else:
+            stack = weight.derived("stack", lambda: encode(weight.weights, weight.format, weight.whole, weight.blocks))
+            y = fp8_matmul(codes, stack, ctx.counts, biases, x.dtype)
         ctx.save_for_backward(rows if ctx.weights.trained else None)
         return quantizers.activation("output", y.view(*x.shape[:-1], y.shape[-1]).detach(), in_place=True)
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from te_quant.errors import QuantizationError
 from te_quant.formats.reference import Codes
-from te_quant.numerics import decoded, kernels
+from te_quant.numerics import add_product, decoded, kernels
 from te_quant.patches import fp8_gemm
 from te_quant.patches.te_releases import as_operand
 from te_quant.quantizer import QuantizedWeight, Quantizers
@@ -78,11 +79,9 @@ class Pass:
             self.path = "PyTorch's GEMM" if self.direct else "Transformer Engine's GEMM"
             if self.weight is not None:
                 first = self.weight.value() if self.direct else as_operand(self.weight.value(), first)
-            if self.direct:
-                return (second @ first if layout == DGRAD else nn.functional.linear(second, first, options["bias"]),)
         elif isinstance(first, Codes):
             first = decoded(first, self.quantizers.formats["input"], second.dtype)
-        return original(first, second, *args, **options)
+        return (_pytorch_gemm if self.direct else original)(first, second, *args, **options)
 
     def _fp8_forward(self, x: Tensor, options: dict[str, Any]) -> Tensor | None:
         if self.input_codes is not None and self.input_codes.codes.numel() != x.numel():
@@ -92,11 +91,13 @@ class Pass:
             return None
         self.fp8_gradients = fp8_gemm.has_fp8_gradients(self.quantizers, x.dtype)
         self.path = "FP8 GEMMs with FP8 gradients" if self.fp8_gradients else "FP8 GEMM"
-        y = fp8_gemm.fprop(x, self.input_codes, self.weight.codes(), options.get("bias"), self.fp8_gradients)
+        # Three bytes a weight where a layer widens and one elsewhere come to about one 16-bit copy of a transformer.
+        keep_value = len(self.weight.weights) > x.shape[-1] and not self.fp8_gradients
+        y = fp8_gemm.fprop(x, self.input_codes, self.weight, options.get("bias"), keep_value)
         return y if options.get("out") is None else options["out"].copy_(y.view_as(options["out"]))
 
     def _fp8_backward(self, original: Any, first: Any, dy: Tensor, *args: Any, **options: Any) -> Any:
-        """TE multiplies, because its GEMM can add to `main_grad` and PyTorch's cannot."""
+        """TE multiplies, because its FP8 GEMM can add to `main_grad` and PyTorch's cannot."""
         weight = self.weight
         assert weight is not None
         if self.cast_gradient is None or self.cast_gradient[0] is not dy:
@@ -110,6 +111,22 @@ class Pass:
             operand = fp8_gemm.with_transpose(self.input_codes or first)
         result, _, *others = original(operand, self.cast_gradient[1], *args, **options)
         return result, None if bias is None else dy.flatten(0, -2).sum(0), *others
+
+
+def _pytorch_gemm(first: Tensor, second: Tensor, layout: str = FPROP, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """What TE's GEMM gives for the options that `dense_function` uses: the result, and the bias's gradient."""
+    rows, bias = second.flatten(0, -2), options.get("bias")  # on three dimensions, PyTorch may multiply row by row
+    if layout != WGRAD:
+        y = rows.mm(first) if layout == DGRAD else nn.functional.linear(rows, first, bias)
+        return y.view(*second.shape[:-1], -1).detach(), None
+    operands, out = (rows.T, first.flatten(0, -2)), options["out"]
+    if out is None:
+        out = torch.mm(*operands)
+    elif out.dtype == rows.dtype:
+        out.addmm_(*operands, beta=int(options["accumulate"]))
+    else:
+        add_product(out, *operands, keep=options["accumulate"])
+    return out, None if bias is None else rows.sum(0)
 
 
 class MlpPass:

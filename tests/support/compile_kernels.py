@@ -1,6 +1,7 @@
 """Compile every kernel for an H100 through te_quant's own launchers, on a machine that has none."""
 
 import os
+from dataclasses import replace
 
 os.environ["TRITON_INTERPRET"] = "0"
 
@@ -68,6 +69,9 @@ def main():
         y = grouped_gemm.matmul(x, weights, splits, transpose=True, biases=weights[:, :, 0].contiguous())
         grouped_gemm.matmul(y, list(weights), splits, transpose=False)
         grouped_gemm.matmul(x, torch.zeros(2, 256, 384, dtype=x.dtype), splits, transpose=True)
+        for format in (FP8_OPERANDS[0], replace(FP8_OPERANDS[0], granularity="row")):
+            stack = encode_matrices(list(weights), format, torch.ones(2, 2))
+            grouped_gemm.fp8_matmul(Codes.room_for(x, format), stack, splits, None, x.dtype)
         grouped_gemm.wgrad(x, y, splits, list(weights.float()), accumulate=tokens > 1)
         grouped_gemm.wgrad(x, y, splits, weights, accumulate=False)
         if tokens == 1:

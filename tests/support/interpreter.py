@@ -33,6 +33,8 @@ def _float8_cast(self, source, target, rounding):
 
 def _float_dot(self, a, b, *rest):
     """The interpreter multiplies the bit patterns of bfloat16."""
+    if a.dtype.scalar == tl.float8e4nv:
+        return _dot(self, _float8_cast(self, a, tl.float32, None), _float8_cast(self, b, tl.float32, None), *rest)
     return _dot(self, _rounding_cast(self, a, tl.float32), _rounding_cast(self, b, tl.float32), *rest)
 
 

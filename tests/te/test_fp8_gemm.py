@@ -7,6 +7,7 @@ import torch
 import transformer_engine
 
 import te_quant as tq
+from te_quant.patches import fp8_gemm
 from tests.support.machine import GPU
 from tests.te.layers import Case
 from tests.te.test_layers import HAS_PLAIN_KERNELS, RECOMPUTE
@@ -74,3 +75,13 @@ def test_fp8_gradients_round_the_output_gradient_to_e5m2(kind, fused, recompute,
     case.module.bias.requires_grad_(False)
     case.dy = tq.fake_quantize(case.dy, tq.Format("e5m2"))
     case.check(y, passes=2)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("preset", ["fp8", "fp8-dynamic"])
+def test_busy_experts_multiply_codes(preset, bias, through, monkeypatch):
+    monkeypatch.setattr(fp8_gemm, "FEWEST_EXPERT_TOKENS", 16)
+    case = Case("grouped", torch.bfloat16, splits=(20, 0, 131), fused=True, bias=bias).quantize(preset)
+    with tq.reuse_weights(case.module) if bias else nullcontext():
+        case.run_and_check()
+    assert (tq.report(case.module).layers[0].path == "grouped Triton GEMM in FP8") == (through == "ours")

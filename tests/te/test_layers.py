@@ -318,3 +318,11 @@ def test_autocast_quantizes_the_float32_weights(kind):
 @pytest.mark.parametrize("preset", ["fp8", "fp8-block", "int8", "mxfp4"])
 def test_rms_norm_and_its_quantizer_in_one_kernel(preset, dtype):
     Case("norm", dtype, normalization="RMSNorm", shape=(OUTPUTS, 384)).quantize(preset).run_and_check()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["linear", "norm"])
+def test_main_grad_may_have_the_type_of_the_weight(kind, dtype):
+    case = Case(kind, dtype, fused=True).quantize("w4a16")
+    case.module.weight.main_grad = case.module.weight.main_grad.to(dtype)
+    case.run_and_check()

@@ -39,7 +39,7 @@ def sample(dtype=torch.float32):
 
 
 def results(model, x, run=None):
-    y = (run or model)(x)
+    y = (model if run is None else run)(x)
     return [y.clone(), *map(torch.clone, torch.autograd.grad(y, [x, *model.parameters()], torch.ones_like(y)))]
 
 
@@ -59,7 +59,15 @@ def test_a_weight_shared_by_two_layers_gets_both_gradients(fused, dtype):
     case.check(y, passes=2)
 
 
-def test_a_quantized_and_an_unquantized_model_run_in_two_threads():
+def test_a_quantized_and_an_unquantized_model_run_in_two_threads(monkeypatch):
+    if GPU:  # all threads share TE's one cuBLAS workspace
+        tex, lock = grouped_linear.tex, threading.Lock()
+
+        def one_at_a_time(*args, gemm=tex.generic_gemm, **kwargs):
+            with lock:
+                return gemm(*args, **kwargs)
+
+        monkeypatch.setattr(tex, "generic_gemm", one_at_a_time)
     plain, x, before = stack(), sample(), snapshot()
     models = plain, tq.quantize(copy.deepcopy(plain), "mxfp4")
     expected, found, together = [results(model, x) for model in models], [[], []], threading.Barrier(2)
