@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from te_quant import megatron, patches
+    from te_quant import megatron, methods, patches
     from te_quant.api import (
         calibrate,
         compress,
@@ -41,6 +41,7 @@ __all__ = [
     "fake_quantize",
     "load",
     "megatron",
+    "methods",
     "pack",
     "patches",
     "prepare",
@@ -66,7 +67,7 @@ def __getattr__(name: str) -> object:
     """Names load on first use, so that the command line can answer without importing torch."""
     if name not in __all__:
         raise AttributeError(f"module 'te_quant' has no attribute {name!r}")
-    if name in ("megatron", "patches"):
+    if name in ("megatron", "methods", "patches"):
         return import_module(f"te_quant.{name}")
     globals()[name] = getattr(import_module(f"te_quant.{_HOMES.get(name, 'api')}"), name)
     return globals()[name]

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from te_quant.calibration import METHODS, ForwardLoop
+from te_quant.calibration import ForwardLoop, calibrate_model
 from te_quant.compression import pack_model, require_unpacked
-from te_quant.errors import QuantizationError, require_one_of
+from te_quant.errors import QuantizationError
 from te_quant.export import write_export
 from te_quant.export.one_weight import pack_weight
 from te_quant.export.shards import SHARD_SIZE
@@ -18,6 +18,7 @@ from te_quant.formats.reference import Matrices
 from te_quant.huggingface.source import huggingface_source, with_files
 from te_quant.megatron.checkpoint import attach_with_checkpointing
 from te_quant.megatron.serving import megatron_source
+from te_quant.methods import Method
 from te_quant.numerics import round_trip, straight_through
 from te_quant.preparation import detach
 from te_quant.recipe import Recipe
@@ -33,11 +34,11 @@ def quantize(
     recipe: Recipe | str,
     forward_loop: ForwardLoop | None = None,
     *,
-    method: str = "max",
+    method: Method | str = "max",
     optimizer: object = None,
 ) -> M:
     """`prepare`, then `calibrate`, in place. If either fails, the model is as it was."""
-    require_one_of("calibration method", method, METHODS)
+    method = Method.of(method)
     prepare(model, recipe)
     try:
         return calibrate(model, forward_loop, method=method, optimizer=optimizer)
@@ -56,15 +57,18 @@ def prepare(model: M, recipe: Recipe | str) -> M:
     return model
 
 
-def calibrate(model: M, forward_loop: ForwardLoop | None = None, *, method: str = "max", optimizer: object = None) -> M:
+def calibrate(
+    model: M, forward_loop: ForwardLoop | None = None, *, method: Method | str = "max", optimizer: object = None
+) -> M:
     """Set the held scales, calling `forward_loop(model)` unquantized, in eval mode and without grad.
 
-    Every rank must call it. `optimizer` is for methods that change weights, which "max" does not.
+    `method` is one of `te_quant.methods`, or its name. Those that change weights refresh the master copies of
+    `optimizer`. Every rank must call this.
     """
-    require_one_of("calibration method", method, METHODS)
+    method = Method.of(method)
     if forward_loop is not None and not callable(forward_loop):
         raise QuantizationError(f"forward_loop must be a function of the model, not {type(forward_loop).__name__}.")
-    METHODS[method](model, forward_loop)
+    calibrate_model(model, forward_loop, method, optimizer)
     return model
 
 

@@ -1,8 +1,9 @@
-"""The two ways in which ranks agree: on a maximum, and on whether anything went wrong."""
+"""The ways in which ranks agree: on a maximum or a sum, on a tensor's columns, and on whether anything went wrong."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,12 +26,36 @@ def reduce_max(values: Tensor, groups: Groups) -> Tensor:
 
     They travel as integers, which keep their order and rank NaN above all: a float maximum may drop it.
     """
+    _reduce(values.view(torch.int32), dist.ReduceOp.MAX, groups)
+    return values
+
+
+def reduce_sum(values: Tensor, groups: Groups) -> Tensor:
+    _reduce(values, dist.ReduceOp.SUM, groups)
+    return values
+
+
+def _reduce(values: Tensor, operation: Any, groups: Groups) -> None:
     for group in groups:
         on_wire = values if values.is_cuda or dist.get_backend(group) != "nccl" else values.cuda()
-        dist.all_reduce(on_wire.view(torch.int32), dist.ReduceOp.MAX, group)
+        dist.all_reduce(on_wire, operation, group)
         if on_wire is not values:
             values.copy_(on_wire)
-    return values
+
+
+def gather_columns(x: Tensor, groups: Groups) -> Tensor:
+    """All ranks' parts, side by side in the last dimension."""
+    for group in groups:
+        parts = [torch.empty_like(x, memory_format=torch.contiguous_format) for _ in range(group.size())]
+        dist.all_gather(parts, x.contiguous(), group)
+        x = torch.cat(parts, -1)
+    return x
+
+
+def own_columns(x: Tensor, groups: Groups, dim: int = -1) -> Tensor:
+    for group in reversed(groups):
+        x = x.chunk(group.size(), dim)[group.rank()]
+    return x
 
 
 @contextmanager

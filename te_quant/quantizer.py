@@ -207,6 +207,10 @@ class Quantizers(nn.Module):
             blocks = rows if blocks is None else blocks
         return QuantizedWeight(weights, self.formats["weight"], whole, blocks, pre_scale)
 
+    def held(self) -> dict[str, Tensor | None]:
+        """What `hold` needs to bring the present state back."""
+        return {name: x if x is None or name in CHOSEN else x.clone() for name, x in self._buffers.items()}
+
     def hold(self, **tensors: Tensor | None) -> None:
         """Set held extents and pre-scales by their buffers' names. None lets one go."""
         self._checked.clear()

@@ -30,6 +30,8 @@ class LayerReport:
         scales: by kind, the smallest and the largest scale. NVFP4 inputs show their global scale.
             Dynamic and uncalibrated scales are absent.
         error: the norm of the weight's rounding error, over the norm of the weight.
+        output_error: with GPTQ, the same for the layer's output on the calibration data.
+        notes: where the calibration method had to do otherwise than asked.
         idle_experts: the experts, numbered over all ranks, that had no token during calibration.
         path: what ran the layer's last forward pass.
         left_out: why the layer is not quantized.
@@ -42,6 +44,8 @@ class LayerReport:
     idle_experts: tuple[int, ...] = ()
     path: str | None = None
     left_out: str | None = None
+    output_error: float | None = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ class Report:
                 layer.left_out and f"left out: {layer.left_out}",
                 None if layer.left_out else f"ran on {layer.path}" if layer.path else "has not run",
                 idle and f"idle experts: {idle}",
+                None if layer.output_error is None else f"output error {layer.output_error:.2%}",
+                *layer.notes,
             ]
             error = "" if layer.error is None else f"{layer.error:.2%}"
             table.add_row(*map(Text, (layer.name, formats, scales, error, "\n".join(filter(None, notes)))))
@@ -121,7 +127,9 @@ def _describe(name: str, layer: Layer) -> LayerReport:
         smallest, largest, errors, norms = torch.stack(figures).cpu().T
         scales["weight"] = float(smallest.min()), float(largest.max())
         error = float(errors.norm() / norms.norm().clamp(min=torch.finfo().tiny))
-    return LayerReport(name, dict(quantizers.formats), scales, error, layer.idle_experts, layer.switches.path)
+    return LayerReport(
+        name, dict(quantizers.formats), scales, error, layer.idle_experts, layer.switches.path, None, *layer.outcome
+    )
 
 
 def _norm(x: Tensor) -> Tensor:

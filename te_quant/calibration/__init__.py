@@ -1,7 +1,5 @@
-"""Setting the scales that are held."""
+"""Setting the scales that are held, and with some methods the weights."""
 
-from te_quant.calibration.max import ForwardLoop, calibrate_max
+from te_quant.calibration.procedure import ForwardLoop, calibrate_block, calibrate_model
 
-METHODS = {"max": calibrate_max}
-
-__all__ = ["METHODS", "ForwardLoop", "calibrate_max"]
+__all__ = ["ForwardLoop", "calibrate_block", "calibrate_model"]

@@ -1,7 +1,9 @@
 """What calibration has seen, as one table that every rank of a pipeline stage lays out alike."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
@@ -12,7 +14,44 @@ from te_quant.numerics import measure
 from te_quant.patches.layer import Layer
 
 
-class Observations:
+class Watcher:
+    """Is shown layers' tensors while they run unquantized."""
+
+    def see(self, layer: Layer, kind: str, x: Tensor) -> None:
+        pass
+
+    def count(self, layer: Layer, tokens: Tensor | list[int]) -> None:
+        """How the rows of the input that comes next divide among the layer's experts."""
+
+
+@dataclass(slots=True)
+class _Tap:
+    layer: Layer
+    watchers: Sequence[Watcher]
+
+    def see(self, kind: str, x: Tensor) -> None:
+        for watcher in self.watchers:
+            watcher.see(self.layer, kind, x)
+
+    def count(self, tokens: Tensor | list[int]) -> None:
+        for watcher in self.watchers:
+            watcher.count(self.layer, tokens)
+
+
+@contextmanager
+def watched_by(watchers: Mapping[Layer, Sequence[Watcher] | None]) -> Iterator[None]:
+    """A context in which these layers run unquantized, and show their tensors to their watchers, if any."""
+    before = {layer: layer.switches.observer for layer in watchers}
+    try:
+        for layer, own in watchers.items():
+            layer.switches.observer = _Tap(layer, own or ())
+        yield
+    finally:
+        for layer, observer in before.items():
+            layer.switches.observer = observer
+
+
+class Observations(Watcher):
     """For each layer: its tensors' extents, whether it ran, and which of its experts had a token.
 
     A layer's experts share one entry, so the layout does not depend on which experts a rank holds or
@@ -33,7 +72,13 @@ class Observations:
                     self._slices[entry, what] = slice(self._size, self._size + size)
                     self._size += size
         self._tables: dict[torch.device, Tensor] = {}
-        self.observers = [LayerObserver(self, layer) for layer in layers]
+        self.layers = {layer: LayerObserver(self, layer) for layer in layers}
+
+    def see(self, layer: Layer, kind: str, x: Tensor) -> None:
+        self.layers[layer].see(kind, x)
+
+    def count(self, layer: Layer, tokens: Tensor | list[int]) -> None:
+        self.layers[layer].count(tokens)
 
     @staticmethod
     def kinds(layer: Layer) -> list[str]:
@@ -50,7 +95,8 @@ class Observations:
 
     def reduce(self, groups: Groups) -> None:
         """Bring everything to the host, with one read per device and one collective per group."""
-        for observer in self.observers:
+        for observer in self.layers.values():
+            observer.see_weights()
             observer.flush()
         tables = [table.cpu() for table in self._tables.values()]
         merged = reduce(torch.maximum, tables, torch.zeros(self._size, dtype=torch.float32, device="cpu")).abs_()

@@ -33,6 +33,9 @@ class FusedExperts(Layer):
     def weights(self) -> list[Tensor]:
         return list(self._stack(self.place.leaf).detach())
 
+    def biases(self) -> list[Tensor]:
+        return list(getattr(self.module, f"{self.place.gemm}_bias")) if self.module.has_bias else []
+
     def _stack(self, gemm: str) -> Tensor:
         weight = getattr(self.module, gemm)
         return weight.mT if self.module.is_transposed else weight

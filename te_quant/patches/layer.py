@@ -1,7 +1,7 @@
 """What every layer family answers: which weights it has, how they are sharded, how its GEMM is reached."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,13 @@ A module with several GEMMs has a `ModuleDict` of them there.
 """
 
 
+class Outcome(NamedTuple):
+    """What a calibration method has to say of a layer. `output_error` is relative, on the calibration data."""
+
+    output_error: float | None = None
+    notes: tuple[str, ...] = ()
+
+
 class Layer(Site):
     """One GEMM of a module, with its quantizers. Subclasses are the layer families."""
 
@@ -39,6 +46,7 @@ class Layer(Site):
         self.experts = place.experts()
         self.fused: list[Layer] = []
         self.idle_experts: tuple[int, ...] = ()
+        self.outcome = Outcome()
         self.split = self.find_split()
         self._overrides: list[Override] = []
         self._tripwire: RemovableHandle | None = None
@@ -58,6 +66,15 @@ class Layer(Site):
     def weights(self) -> Matrices | None:
         """The weight as [out, in], one per expert if grouped, or None if the layer owns none."""
         return self.module.weight
+
+    def assign(self, expert: int, matrix: Tensor) -> None:
+        """Overwrite one of `matrices`."""
+        self.matrices()[expert].detach().copy_(matrix)
+
+    def biases(self) -> list[Tensor]:
+        """Vectors that together run along the rows of all `matrices`, or none."""
+        bias = self.module._parameters.get("bias")
+        return [] if bias is None else [bias]
 
     def shape(self) -> tuple[int, int]:
         """This rank's numbers of output and input features."""

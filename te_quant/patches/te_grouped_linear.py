@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from te_quant.patches.direct import Weights, is_ordinary
+from te_quant.patches.layer import Layer
 from te_quant.patches.swap import once
 from te_quant.patches.te_function import patch_of, refuse_fp8_autocast
 from te_quant.patches.te_linear import TELinear
-from te_quant.patches.te_releases import Layout
+from te_quant.patches.te_releases import Layout, values_of
 from te_quant.quantizer import Quantizers
 
 Splits = Tensor | list[int]
@@ -39,6 +40,11 @@ class TEGroupedLinear(TELinear):
 
     def weights(self) -> list[Tensor]:
         return Weights.of(_parameters(self.module, "weight")).matrices()
+
+    assign = Layer.assign
+
+    def biases(self) -> list[Tensor]:
+        return [values_of(bias).flatten() for bias in _parameters(self.module, "bias")] if self.module.use_bias else []
 
     def refusal(self) -> str | None:
         if getattr(self.module, "num_virtual_experts", 0):

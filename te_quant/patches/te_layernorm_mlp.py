@@ -31,8 +31,11 @@ class TELayerNormMLP(TELayerNormLinear):
     def gemms(module: Any) -> tuple[str, str]:
         return "fc1", "fc2"
 
-    def weights(self) -> Tensor:
-        return getattr(self.module, f"{self.place.gemm}_weight")
+    def parts(self) -> list[Tensor]:
+        return [getattr(self.module, f"{self.place.gemm}_weight")]
+
+    def biases(self) -> list[Tensor]:
+        return [getattr(self.module, f"{self.place.gemm}_bias")] if self.module.use_bias else []
 
     def find_split(self) -> str | None:
         return {"fc1": "column", "fc2": "row"}[self.place.leaf] if self.module.set_parallel_mode else None

@@ -31,6 +31,13 @@ class TELinear(ParallelLayer):
         parts = self.parts()
         return parts[0] if len(parts) == 1 else torch.cat([part.detach() for part in parts])
 
+    def assign(self, expert: int, matrix: torch.Tensor) -> None:
+        for part, rows in zip(self.parts(), matrix.split([len(part) for part in self.parts()]), strict=True):
+            part.detach().copy_(rows)
+
+    def biases(self) -> list[torch.Tensor]:
+        return [getattr(self.module, name) for name in self.module.bias_names] if self.module.use_bias else []
+
     def refusal(self) -> str | None:
         self.patch()  # an unknown release raises
         if getattr(self.module, "primary_weights_in_fp8", False):

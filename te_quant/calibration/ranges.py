@@ -1,47 +1,49 @@
-"""Max calibration: each held scale covers the largest value that the unquantized model produced."""
+"""The held scales of activations: each covers what the unquantized layers saw, unless the method clips that."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
-from te_quant.calibration.observations import Observations
+from te_quant.calibration.histograms import Histograms
+from te_quant.calibration.observations import Observations, Watcher, watched_by
 from te_quant.collectives import together
 from te_quant.errors import QuantizationError
+from te_quant.methods import MSE, Method, Percentile
 from te_quant.patches.layer import Layer
-from te_quant.preparation import prepared_layers
-from te_quant.quantizer import CHOSEN
-from te_quant.structure import Model, chunks, modules, ranks
+from te_quant.structure import Ranks
 from te_quant.weights import wait_for_weights
 
-ForwardLoop = Callable[[Any], object]
 
-
-def calibrate_max(model: Model, forward_loop: ForwardLoop | None) -> None:
-    """No scale changes on any rank unless all of them can."""
-    peers = ranks(model)
+def calibrate_ranges(
+    layers: Sequence[Layer],
+    peers: Ranks,
+    run: Callable[[], object] | None,
+    method: Method,
+    others: Sequence[Watcher] = (),
+) -> None:
+    """Also checks that `run` reaches every layer, with finite values. `others` see the same tensors."""
+    histograms = [Histograms(layers)] if isinstance(method, MSE | Percentile) else []
     with together(peers.all):
-        layers = prepared_layers(model)
         observations = Observations(layers)
-        if forward_loop is None:
+        if run is None:
             _require_no_data(layers)
         else:
-            with _observing(model, observations), torch.no_grad():
-                forward_loop(model)
+            with watched_by(dict.fromkeys(layers, (observations, *histograms, *others))):
+                run()
     wait_for_weights(*(layer.module for layer in layers))
-    for observer in observations.observers:
-        observer.see_weights()
     observations.reduce(peers.stage)
     with together(peers.pipeline):  # within a stage, all ranks now hold the same table
-        _check(layers, observations, ran=forward_loop is not None)
+        _check(layers, observations, ran=run is not None)
+    for counts in histograms:
+        counts.reduce(peers.stage)
     for layer in layers:
-        held: dict[str, torch.Tensor | None] = dict.fromkeys(CHOSEN)
+        held = {}
         for kind in layer.quantizers.calibrated_kinds:
-            sharing = [layer, *layer.fused] if kind == "input" else [layer]
-            held[f"{kind}_extent"] = torch.stack([observations.get(other, kind) for other in sharing]).amax(0)
+            sharing = [layer, *(other for other in layer.fused if kind == "input" and other in observations.layers)]
+            extent = torch.stack([observations.get(other, kind) for other in sharing]).amax(0)
+            held[f"{kind}_extent"] = histograms[0].clip(sharing, kind, extent, method) if histograms else extent
         layer.quantizers.hold(**held)
-        if forward_loop is not None:
+        if run is not None:
             layer.idle_experts = tuple((observations.get(layer, "tokens") == 0).nonzero().flatten().tolist())
 
 
@@ -52,24 +54,6 @@ def _require_no_data(layers: Sequence[Layer]) -> None:
                 f"{layer.name}: its {kind} scale is calibrated on data; pass forward_loop, a function that "
                 "runs the model on a few batches."
             )
-
-
-@contextmanager
-def _observing(model: Model, observations: Observations) -> Iterator[None]:
-    modes = [(module, module.training) for module in modules(model)]
-    enabled = [observer.layer.switches.enabled for observer in observations.observers]
-    try:
-        for chunk in chunks(model):
-            chunk.eval()
-        for observer in observations.observers:
-            observer.layer.switches.observer, observer.layer.switches.enabled = observer, True
-        yield
-    finally:
-        for observer, was_enabled in zip(observations.observers, enabled, strict=True):
-            observer.layer.switches.observer, observer.layer.switches.enabled = None, was_enabled
-        for module, training in modes:  # parents first, so that a child's own mode has the last word
-            if module.training != training:
-                module.train(training)
 
 
 def _check(layers: Sequence[Layer], observations: Observations, ran: bool) -> None:
