@@ -25,3 +25,7 @@ def main() -> None:
         app(prog_name="te-quant")
     except QuantizationError as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("transformers", "huggingface_hub"):
+            raise
+        sys.exit(f"error: {error.name} is not installed; install te_quant with its 'huggingface' extra.")

@@ -63,8 +63,11 @@ def holdings(model: Model, grid: Grid) -> dict[str, Holding]:
 
 
 def _describe(name: str, leaf: str, tensor: Tensor, place: Place, grid: Grid) -> Part:
-    if type(tensor) not in (torch.nn.Parameter, Tensor):
-        raise QuantizationError(f"{name} is a {type(tensor).__name__}; build the model with plain parameters.")
+    if type(tensor) not in (torch.nn.Parameter, Tensor) or tensor.dim() > 2:
+        raise QuantizationError(
+            f"{name} is a {tensor.dim()}-D {type(tensor).__name__}; build the model with plain parameters, "
+            "one for each expert."
+        )
     experts, family = place.experts(), family_of(place.module)
     part = Part(
         name,

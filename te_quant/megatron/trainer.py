@@ -58,6 +58,11 @@ class Trainer:
     ) -> None:
         self.job, self.corpus = job, corpus
         _check_layout(blueprint, job.seq_len, layout)
+        if layout.tp > 1 and blueprint.settings.get("multi_latent_attention") and not runtime.transformer_engine:
+            raise QuantizationError(
+                "with --tp, Megatron's own layers lose part of the gradient of latent attention's rotary key; "
+                "use --pp or --ep, or install Transformer Engine."
+            )
         sizes = layout.activate(job.seed)
         self.micro_batch_size = _micro_batch_size(job, layout, micro_batch_size)
         self.model = wrap(build_like(runtime, blueprint, **settings, **sizes))

@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         item.add_marker(pytest.mark.filterwarnings("ignore"))
         if "mla" in item.name and not RUNTIME.transformer_engine:
-            item.add_marker(pytest.mark.skip(reason="Megatron's MLA needs Transformer Engine"))
+            item.add_marker(pytest.mark.skip(reason="under TP, Megatron's MLA needs Transformer Engine to train"))
     items[:] = [item for item in items if WORLD in (item.get_closest_marker("ranks") or pytest.mark.ranks(2)).args]
 
 
