@@ -29,7 +29,7 @@ test-gpu:
 	$(PIP) -c constraints.txt torch==2.13.0
 	@# A CUDA build of torch has brought the Triton that it needs.
 	$(BIN)/pip show --quiet triton 2>/dev/null || $(PIP) "triton==3.6.0; sys_platform == 'linux'"
-	$(PIP) -c constraints.txt --editable ".[megatron]"
+	$(PIP) -c constraints.txt --editable ".[megatron,huggingface]"
 	touch $@
 
 .venv/test-ready: .venv/demo-ready

@@ -54,7 +54,7 @@ def attach(model: Model, recipe: Recipe) -> None:
     if not any_linear and (Formats.__bool__(recipe) or any(recipe.rules)):
         raise QuantizationError("the recipe selects no layer of this model; check its only and skip patterns.")
 
-    _link_fused(chosen)
+    link_fused(chosen)
     for layer in chosen:
         layer.attach()
         move_probabilities(layer)
@@ -135,7 +135,7 @@ def _misfit(layer: Layer) -> str | None:
     return None
 
 
-def _link_fused(chosen: list[Layer]) -> None:
+def link_fused(chosen: list[Layer]) -> None:
     sets = defaultdict(list)
     for layer in chosen:
         for names in FUSED:

@@ -17,7 +17,7 @@ from te_quant.recipe import PRESETS, Formats
 T = TypeVar("T")
 
 UNCALIBRATED = -1.0
-CHOSEN = ("weight_extent", "weight_block_extent", "pre_scale")
+CHOSEN = ("weight_extent", "weight_block_extent")
 """What a layer holds only if a calibration method chose it."""
 
 
@@ -60,7 +60,6 @@ class QuantizedWeight:
     format: Format
     whole: Tensor | None
     blocks: Tensor | None
-    pre_scale: Tensor | None
     kept: dict[str, Any] | None = None
 
     def derived(self, name: str, make: Callable[[], T]) -> T:
@@ -71,17 +70,11 @@ class QuantizedWeight:
     def value(self) -> Tensor:
         if self.kept and "codes" in self.kept and "value" not in self.kept:
             return decoded(self.kept["codes"], self.format, self.weights[0].dtype)
-        return self.derived("value", self._quantize)
+        return self.derived("value", lambda: round_trip(self.weights, self.format, self.whole, self.blocks))
 
     def codes(self, keep_value: bool = False) -> Codes:
         """Of a single E4M3 matrix. Without `keep_value`, each `value` is then made anew from these."""
         return self.derived("codes", lambda: self._encode(keep_value and self.kept is not None))
-
-    def _quantize(self) -> Tensor:
-        if self.pre_scale is None:
-            return round_trip(self.weights, self.format, self.whole, self.blocks)
-        scaled = round_trip(smoothed(self.weights, self.pre_scale), self.format, self.whole, self.blocks)
-        return scaled.mul_(self.pre_scale).to(self.weights[0].dtype)
 
     def _encode(self, with_value: bool) -> Codes:
         assert isinstance(self.weights, Tensor)
@@ -92,18 +85,11 @@ class QuantizedWeight:
         return codes
 
 
-def smoothed(weights: Matrices, pre_scale: Tensor | None) -> Matrices:
-    """The weights that go with inputs multiplied by `pre_scale`."""
-    if pre_scale is None:
-        return weights
-    return weights.detach() / pre_scale if isinstance(weights, Tensor) else [w.detach() / pre_scale for w in weights]
-
-
 class Quantizers(nn.Module):
     """The weight, input and output quantizers of one layer, or the key and value quantizers of an attention.
 
     Scales are held as float32 extents (see `te_quant.formats.reference`), which are buffers and so
-    travel in `state_dict`. With a `pre_scale` s, the layer multiplies Q(x s) / s by Q(W / s) s.
+    travel in `state_dict`.
 
     The switches live here, and not in the calling thread, because on CUDA backward and recomputation
     run on autograd's own thread.
@@ -144,15 +130,8 @@ class Quantizers(nn.Module):
             return x
         if (format := self.formats.get(kind)) is None:
             return x
-        pre_scale = self._buffers["pre_scale"] if kind == "input" else None
-        source = x if pre_scale is None else x.detach() * pre_scale
-        extents = (
-            (self.calibrated_extent(kind, x.device), None) if format.calibrated else self._shared_extents(kind, source)
-        )
-        result = round_trip(source, format, *extents, in_place, codes, codes_only)
-        if pre_scale is None:
-            return result
-        return x.copy_(result / pre_scale) if in_place else result.div_(pre_scale).to(x.dtype)
+        extents = (self.calibrated_extent(kind, x.device), None) if format.calibrated else self._shared_extents(kind, x)
+        return round_trip(x, format, *extents, in_place, codes, codes_only)
 
     def calibrated_extent(self, kind: str, device: torch.device) -> Tensor:
         """Raises if there is none. Only a first use reads the device."""
@@ -178,7 +157,7 @@ class Quantizers(nn.Module):
             whole = measure(x)
             if kind == "weight":
                 for other in self.site.fused_weights():
-                    measure(smoothed(other, self._buffers["pre_scale"]), into=whole)
+                    measure(other, into=whole)
             return reduce_max(whole, self.site.groups(kind, per_row=False)), None
         if format.granularity in ("row", "token") and (groups := self.site.groups(kind, per_row=True)):
             return None, reduce_max(measure(x, per_row=True), groups)
@@ -201,18 +180,18 @@ class Quantizers(nn.Module):
         return switches.reused
 
     def _quantize_weight(self, weights: Matrices) -> QuantizedWeight:
-        whole, blocks, pre_scale = (self._buffers[name] for name in CHOSEN)
+        whole, blocks = (self._buffers[name] for name in CHOSEN)
         if whole is None:
-            whole, rows = self._shared_extents("weight", smoothed(weights, pre_scale))
+            whole, rows = self._shared_extents("weight", weights)
             blocks = rows if blocks is None else blocks
-        return QuantizedWeight(weights, self.formats["weight"], whole, blocks, pre_scale)
+        return QuantizedWeight(weights, self.formats["weight"], whole, blocks)
 
     def held(self) -> dict[str, Tensor | None]:
         """What `hold` needs to bring the present state back."""
         return {name: x if x is None or name in CHOSEN else x.clone() for name, x in self._buffers.items()}
 
     def hold(self, **tensors: Tensor | None) -> None:
-        """Set held extents and pre-scales by their buffers' names. None lets one go."""
+        """Set held extents by their buffers' names. None lets one go."""
         self._checked.clear()
         for name, tensor in tensors.items():
             current = self._buffers.get(name)

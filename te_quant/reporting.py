@@ -13,7 +13,6 @@ from te_quant.formats.reference import choose_scales, split_into_blocks
 from te_quant.patches.families import gemm_places
 from te_quant.patches.layer import Layer
 from te_quant.preparation import LEFT_OUT, prepared_layers
-from te_quant.quantizer import smoothed
 from te_quant.structure import Model
 from te_quant.weights import wait_for_weights
 
@@ -122,7 +121,7 @@ def _describe(name: str, layer: Layer) -> LayerReport:
         figures = []
         for index, (matrix, value) in enumerate(zip(matrices, values, strict=True)):
             whole, blocks = (None if extent is None else extent[index] for extent in (weight.whole, weight.blocks))
-            steps = split_into_blocks(smoothed(matrix, weight.pre_scale), weight.format, whole, blocks)[1].step.abs()
+            steps = split_into_blocks(matrix, weight.format, whole, blocks)[1].step.abs()
             figures.append(torch.stack([steps.min(), steps.max(), _norm(value.float() - matrix), _norm(matrix)]))
         smallest, largest, errors, norms = torch.stack(figures).cpu().T
         scales["weight"] = float(smallest.min()), float(largest.max())

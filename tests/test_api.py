@@ -217,10 +217,9 @@ def test_weights_that_come_without_scales_let_the_old_scales_go(model):
 def test_chosen_scales_are_used_saved_and_let_go():
     layer, x = tq.quantize(nn.Linear(WIDTH, 4, bias=False).to(DEVICE), "w4a8"), torch.randn(8, WIDTH, device=DEVICE)
     unquantized, before = {"weight": layer.weight.detach().clone()}, layer(x)
-    pre_scale = torch.rand(WIDTH, device=DEVICE) + 0.5
-    layer.te_quant.hold(pre_scale=pre_scale, weight_block_extent=torch.full((1, 4, 1, 2), 7.5 / 128, device=DEVICE))
-    codes = (layer.weight / pre_scale * 128).round().clamp(-8, 7)
-    torch.testing.assert_close(layer(x), tq.fake_quantize(x * pre_scale, Format("e4m3", "token")) @ codes.T / 128)
+    layer.te_quant.hold(weight_block_extent=torch.full((1, 4, 1, 2), 7.5 / 128, device=DEVICE))
+    codes = (layer.weight * 128).round().clamp(-8, 7)
+    torch.testing.assert_close(layer(x), tq.fake_quantize(x, Format("e4m3", "token")) @ codes.T / 128)
     other = tq.prepare(nn.Linear(WIDTH, 4, bias=False).to(DEVICE), "w4a8")
     other.load_state_dict(layer.state_dict())
     assert torch.equal(other(x), layer(x))

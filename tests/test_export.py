@@ -182,12 +182,9 @@ def test_what_a_format_cannot_express_is_refused_before_any_tensor(recipe, forma
 
 
 def test_models_that_are_not_ready_are_refused(tmp_path):
-    smoothed = quantized("llama", "w4a16")
-    layers(smoothed)[0].quantizers.hold(pre_scale=torch.ones(128, device=DEVICE))
     for model, message in [
         (tiny(), "has no quantizers"),
         (tq.prepare(tiny(), "fp8"), "input scale is not calibrated"),
-        (smoothed, "scales its input by channel"),
         (
             quantized(tiny("mixtral", intermediate_size=192), Recipe.preset("fp8-block", skip=["*.down_proj"])),
             "row 192",

@@ -87,7 +87,7 @@ class Recorder:
 
     def _stand_in(self, index: int) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            given = dict(enumerate(args)) | kwargs
+            given: dict[Any, Any] = dict(enumerate(args)) | kwargs
             slot = next((key for key, value in given.items() if isinstance(value, Tensor)), None)
             self.is_chain &= slot is not None and (index == 0 or given[slot] is self._last)
             if not self.is_chain:
@@ -143,7 +143,7 @@ def record_blocks(model: Model, run: Callable[[], object], with_outputs: bool) -
         return [block for recorder in recorders for block in recorder.blocks()]
     if with_outputs or len(roots) > 1 or not whole:
         raise QuantizationError(
-            "the forward loop ran neither the model nor a chain of decoder layers; have it call model(...) on each batch."
+            "the forward loop ran neither the model nor a chain of decoder layers; have it call the model."
         )
     parts = [found for part in decoder_layers(roots[0]) if (found := layers(part))]
     inside = {layer for part in parts for layer in part}

@@ -81,7 +81,7 @@ class Folder:
 
 
 def bounded(scales: Tensor) -> Tensor:
-    """[matrix, in] scales around one, and near enough to it that FP16 weights survive. Those of dead channels are one."""
+    """[matrix, in] scales around one, near enough to it for FP16 weights. Those of dead channels are one."""
     alive = scales.isfinite() & (scales > 0)
     logs = torch.where(alive, scales.log(), 0)
     return torch.where(alive, logs - logs.sum(1, keepdim=True) / alive.sum(1, keepdim=True), 0).exp().clamp(1 / 64, 64)

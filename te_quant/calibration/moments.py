@@ -61,7 +61,7 @@ class Moments:
     def require_finite(self) -> None:
         if not (self.values.diagonal(dim1=1, dim2=2) if self.with_hessian else self.values).isfinite().all():
             raise QuantizationError(
-                f"{self.layers[0].name}: calibration found NaN or infinity in its input; check the data and the weights."
+                f"{self.layers[0].name}: the squares of its input overflow float32; check the data and the weights."
             )
 
 

@@ -33,7 +33,7 @@ def calibrate_model(model: Model, forward_loop: ForwardLoop | None, method: Meth
             raise QuantizationError(f"{method.name} needs data; pass forward_loop, which runs the model on some.")
         refresh_masters = master_refresher(model, optimizer) if method.changes_weights else None
     run = None if forward_loop is None else lambda: forward_loop(model)
-    with _calibrating(model, layers):
+    with _calibrating(model, layers, method):
         if refresh_masters is None or run is None:
             _calibrate_scales(layers, peers, run, method)
             return
@@ -41,14 +41,15 @@ def calibrate_model(model: Model, forward_loop: ForwardLoop | None, method: Meth
         with together(peers.all):
             with watched_by(rest):
                 blocks = record_blocks(model, run, with_outputs=bool(peers.pipeline))
-            for block in blocks:
-                for layer in block.layers:
-                    del rest[layer]
-                try:
-                    with watched_by(rest):  # a block can be the whole model
+            try:
+                for block in blocks:
+                    rest = {layer: None for layer in rest if layer not in block.layers}
+                    with watched_by(rest):  # a block can be the whole model, whose earlier layers then run again
                         calibrate_block(block, method, Ranks(peers.stage), changes)
-                finally:
-                    changes.revert()
+                    if block.calls[0].slot is not None:
+                        changes.revert()
+            finally:
+                changes.revert()
         if reduce_max(torch.tensor([float(bool(rest))], device="cpu"), peers.pipeline).item():
             with watched_by(dict.fromkeys(layers)):
                 calibrate_ranges(list(rest), peers, run, Max())
@@ -81,16 +82,18 @@ def _calibrate_scales(layers: Sequence[Layer], peers: Ranks, run: Callable[[], o
 
 
 @contextmanager
-def _calibrating(model: Model, layers: Sequence[Layer]) -> Iterator[None]:
-    """Eval mode without grad, and a fresh start. After an error, the layers hold what they held."""
+def _calibrating(model: Model, layers: Sequence[Layer], method: Method) -> Iterator[None]:
+    """Eval mode without grad. After an error, the layers hold what they held."""
     modes = [(module, module.training) for module in modules(model)]
     before = [(layer.quantizers.held(), layer.outcome, layer.switches.enabled) for layer in layers]
     try:
         for chunk in chunks(model):
             chunk.eval()
         for layer in layers:
-            layer.quantizers.hold(**dict.fromkeys(CHOSEN))
-            layer.outcome, layer.switches.enabled = Outcome(), True
+            layer.switches.enabled = True
+            if method.changes_weights or isinstance(method, MSE):  # the others leave an earlier method's result
+                layer.quantizers.hold(**dict.fromkeys(CHOSEN))
+                layer.outcome = Outcome()
         with torch.no_grad():
             yield
     except BaseException:

@@ -66,7 +66,10 @@ def solve(weights: Tensor, factor: Factor, format: Format, scales: Scales) -> Te
     lower, order = factor.lower, factor.order[:, :, None]
     columns = weights.mT.gather(1, order.expand(-1, -1, weights.shape[1]))
     groups = (factor.order // (weights.shape[2] // scales.scale.shape[2])).int()
-    steps, zero_points = (None if x is None else x.mT.contiguous() for x in (scales.step, scales.zero_point))
+    steps, zero_points = (
+        scales.step.mT.contiguous(),
+        None if scales.zero_point is None else scales.zero_point.mT.contiguous(),
+    )
     feedback, corrections = lower / lower.diagonal(dim1=1, dim2=2)[:, None], torch.zeros_like(columns)
     size, round_block = (128, kernels("gptq").round_columns) if uses_triton(weights) else (32, round_columns)
     for first in reversed(range(0, weights.shape[2], size)):

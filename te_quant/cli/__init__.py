@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from te_quant.cli.doctor import doctor
 from te_quant.cli.eval import evaluate
 from te_quant.cli.export import export
 from te_quant.cli.train import train
@@ -13,6 +14,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(train)
 app.command()(export)
 app.command("eval")(evaluate)
+app.command()(doctor)
 
 
 @app.callback()

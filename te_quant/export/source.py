@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from te_quant.errors import QuantizationError
 from te_quant.formats import Format
 from te_quant.formats.encoded import Encoded
 from te_quant.numerics import encode, measure
@@ -96,13 +95,8 @@ class Source:
 
 
 def formats_of(layer: Layer) -> Formats:
-    """The layer's formats, for an outline. Raises if it lacks a scale, or holds one that no checkpoint can."""
+    """The layer's formats, for an outline. Raises if it lacks a scale."""
     quantizers = layer.quantizers
-    if quantizers.pre_scale is not None:
-        raise QuantizationError(
-            f"{layer.name}: it scales its input by channel, which packed weights cannot hold; "
-            "calibrate with another method."
-        )
     for kind in quantizers.calibrated_kinds:
         extent_of(layer, kind)
     formats = quantizers.formats

@@ -209,7 +209,7 @@ class _LayerShards:
         expert_axis = [(0, experts.first // experts.local, experts.total // experts.local)] if experts else []
         # Multi-token prediction keeps a copy of the embedding on a later pipeline stage.
         copy = int(layer.name.startswith("embedding.") and not getattr(self.root, "pre_process", True))
-        chosen = torch.tensor([name in self.tensors for name in CHOSEN], dtype=torch.uint8, device="cpu")
+        chosen = torch.tensor([*(name in self.tensors for name in CHOSEN), False], dtype=torch.uint8, device="cpu")
         shards = {}
         for name, held in {"chosen": chosen, **self.tensors}.items():
             values = held if name.startswith("weight") else held.expand(experts.local if experts else 1, -1)
@@ -226,8 +226,6 @@ class _LayerShards:
         return shards
 
     def _divided_axis(self, name: str) -> int | None:
-        if name == "pre_scale":
-            return 1 if self.layer.split == "row" else None
         if name != "weight_block_extent" or self.layer.split is None:
             return None
         if self.layer.split == "column":

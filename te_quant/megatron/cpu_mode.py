@@ -75,6 +75,8 @@ def _replace(owner: Any, **attributes: Any) -> None:
 @cache
 def enable() -> None:
     """Make the CPU answer to everything that Megatron asks of CUDA."""
+    with torch.device("meta"):  # its first use lists torch's factories, which must not be the wrappers below
+        torch.empty(0)
     # Megatron compiles small helpers, and neither compiler can see through the wrappers below.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     import_module("torch._dynamo")

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from te_quant.calibration import METHODS, ForwardLoop
-from te_quant.errors import QuantizationError, require_one_of
+from te_quant.calibration import ForwardLoop, calibrate_model
+from te_quant.errors import QuantizationError
 from te_quant.megatron.checkpoint import attach_with_checkpointing, loading_from, read_recipe
+from te_quant.methods import METHODS, Max, Method
 from te_quant.recipe import PRESETS, Recipe
 from te_quant.switching import reuse_weights
 
@@ -61,12 +62,11 @@ class QuantizationHook:
         recipe: Recipe | str | None,
         forward_loop: ForwardLoop | None = None,
         checkpoint: Callable[[], str | os.PathLike[str] | None] = lambda: None,
-        method: str = "max",
+        method: Method | str = "max",
         recalibrate: Callable[[], bool] = lambda: False,
     ) -> None:
-        require_one_of("calibration method", method, METHODS)
         self.recipe = None if recipe is None else Recipe.of(recipe)
-        self.forward_loop, self.checkpoint, self.method = forward_loop, checkpoint, method
+        self.forward_loop, self.checkpoint, self.method = forward_loop, checkpoint, Method.of(method)
         self.recalibrate = recalibrate
         self._prepared = self._has_scales = False
         self._loading, self._reusing = ExitStack(), ExitStack()
@@ -90,14 +90,14 @@ class QuantizationHook:
             )
         self._loading.close()
         if self.recipe is not None and not self._has_scales:
-            METHODS[self.method](context.model, self.forward_loop)
+            calibrate_model(context.model, self.forward_loop, self.method, getattr(context, "optimizer", None))
             self._has_scales = True
 
     on_train_start = on_data_init_start
 
     def on_train_step_start(self, context: Any) -> None:
         if self.recipe is not None and self.recalibrate():
-            METHODS[self.method](context.model, self.forward_loop)
+            calibrate_model(context.model, self.forward_loop, Max() if self.method.changes_weights else self.method)
         self.on_eval_start(context)
 
     def on_eval_start(self, context: Any) -> None:

@@ -50,8 +50,6 @@ def import_megatron() -> Runtime:
     if gpu := has_gpu():
         transformer_engine = find_spec("transformer_engine") is not None
     else:
-        with torch.device("meta"):  # its first use lists torch's factories, which must not be CPU mode's wrappers
-            torch.empty(0)
         cpu_mode.enable()
         # Megatron imports Transformer Engine if it can, which fails without a driver.
         transformer_engine = sys.modules.setdefault("transformer_engine", None) is not None  # type: ignore[arg-type]

@@ -19,7 +19,7 @@ from te_quant.megatron.mapping import EMBEDDING, Part, plain_name
 from te_quant.megatron.origin import find_origin, find_step
 from te_quant.megatron.stored_tensors import StoredTensors
 from te_quant.patches.layer import Layer
-from te_quant.preparation import _link_fused
+from te_quant.preparation import link_fused
 from te_quant.quantizer import Quantizers
 from te_quant.recipe import Formats, Recipe
 from te_quant.selection import Selection
@@ -80,7 +80,7 @@ class _SavedLayer(Layer):
         super().__init__(place, quantizers)
         self.part, self.read, self.stored = part, read, stored
         self.experts = Experts(0, part.experts, part.experts) if part.experts else None
-        shared = self._held("pre_scale", *(f"{kind}_extent" for kind in quantizers.calibrated_kinds))
+        shared = self._held(*(f"{kind}_extent" for kind in quantizers.calibrated_kinds))
         quantizers.hold(**{name: tensor[0] for name, tensor in shared.items()})
         self.part = replace(part, formats=formats_of(self))
 
@@ -130,5 +130,5 @@ def _layers(
             if part.name == EMBEDDING:
                 formats = Formats(weights=formats.weights)
             layers[part.name] = _SavedLayer(place, Quantizers(**vars(formats)), part, read, stored)
-    _link_fused(list(layers.values()))
+    link_fused(list(layers.values()))
     return layers

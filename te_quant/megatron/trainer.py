@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 
-from te_quant.calibration import calibrate_max
+from te_quant.calibration import calibrate_model
 from te_quant.errors import QuantizationError
 from te_quant.export import check, require_free, write_export
 from te_quant.megatron import training_state
@@ -23,6 +23,7 @@ from te_quant.megatron.runtime import Runtime
 from te_quant.megatron.serving import megatron_source
 from te_quant.megatron.steps import global_mean, run_batch, train_step
 from te_quant.megatron.text import Corpus
+from te_quant.methods import Max
 from te_quant.patches.layer import layers
 from te_quant.preparation import detach
 from te_quant.switching import reuse_weights
@@ -126,7 +127,7 @@ class Trainer:
             for batch in self.corpus.calibration_batches():
                 run_batch(model, batch, self.micro_batch_size)
 
-        calibrate_max(self.model, forward_loop if self.job.recipe.is_calibrated else None)
+        calibrate_model(self.model, forward_loop if self.job.recipe.is_calibrated else None, Max())
 
     def held_out_loss(self, quantized: bool) -> float:
         for chunk in self.model:

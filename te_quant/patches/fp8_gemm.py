@@ -58,7 +58,7 @@ def _pays(x: Tensor, matrix: Tensor) -> bool:
 
 def _room(quantizers: Quantizers, weight: QuantizedWeight, x: Tensor, matrix: Tensor) -> Codes | None:
     format = quantizers.formats.get("input")
-    if format is None or weight.pre_scale is not None or not is_hopper(x.device):
+    if format is None or not is_hopper(x.device):
         return None
     return Codes.room_for(x, format) if _fits((weight.format, format), *matrix.shape, x.dtype) else None
 

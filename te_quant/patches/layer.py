@@ -133,7 +133,7 @@ class Layer(Site):
             return {}
         count, (rows, columns) = self.experts.local if self.experts else 1, self.shape()
         height, width = format.block(rows, columns)
-        shapes: dict[str, tuple[int, ...]] = {"pre_scale": (columns,)}
+        shapes: dict[str, tuple[int, ...]] = {}
         if format.has_tensor_scale:
             shapes["weight_extent"] = (count, 1, 1, 2)
         if format.granularity != "tensor":

@@ -8,13 +8,10 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from tests.support import libraries
 
-with torch.device("meta"):  # as `import_megatron` does before CPU mode, which the stand-in for TE enables sooner
-    torch.empty(0)
 libraries.set_up()
 
 from te_quant.megatron.runtime import import_megatron  # noqa: E402

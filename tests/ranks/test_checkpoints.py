@@ -26,12 +26,12 @@ VIRTUAL = Layout(pp=2, virtual_stages=2)
 
 
 def choose_scales(model):
-    """Hold scales as GPTQ and AWQ will, different for every block, expert and input feature."""
+    """Hold scales as GPTQ and AWQ do, different for every block and expert."""
     for layer in layers(model):
         shapes, tied = layer.chosen_shapes(), getattr(model[0], "share_embeddings_and_output_weights", False)
         if not shapes:
             continue
-        held = {"pre_scale": 1 + torch.rand(shapes["pre_scale"], device=layer.device())}
+        held = {}
         if layer.name in ("output_layer", "embedding.word_embeddings") and tied:
             continue
         whole, rows = layer.quantizers._shared_extents("weight", layer.weights())
@@ -171,7 +171,7 @@ def test_chosen_scales_are_never_dropped_in_silence(folder):
     model = tq.quantize(build("tied"), "nvfp4a16")
     choose_scales(model)
     path = saved(model, folder)
-    with raises_everywhere("holds its weight_extent and weight_block_extent and pre_scale.*loading_from"):
+    with raises_everywhere("holds its weight_extent and weight_block_extent.*loading_from"):
         training_state.load(path, tq.prepare(build("tied"), "nvfp4a16"))
 
 
@@ -195,7 +195,7 @@ def test_format_version_1_still_loads(folder):
     found = models.extents(model)
     assert everywhere(found.keys() == expected["extents"].keys())
     assert all_equal(found.values(), [expected["extents"][key] for key in found])
-    assert everywhere(all(layer.quantizers.pre_scale is not None for layer in layers(model) if layer.matrices()))
+    assert everywhere(all(layer.quantizers.weight_extent is not None for layer in layers(model) if layer.matrices()))
 
 
 FIXTURE_SIZES = {

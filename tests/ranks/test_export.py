@@ -13,7 +13,6 @@ from te_quant.megatron import training_state
 from te_quant.megatron.gpt import Layout, build_optimizer, wrap
 from te_quant.megatron.saved import saved_source
 from te_quant.megatron.steps import train_step
-from te_quant.patches.layer import layers
 from tests.ranks import models
 from tests.ranks.conftest import RANK, RUNTIME
 from tests.ranks.models import batch, build, everywhere, forward_loop
@@ -58,10 +57,6 @@ def test_one_checkpoint_exports_the_same_bytes_in_every_layout(kind, recipe, for
     if chosen:
         plain = exported(model)
         choose_scales(model)
-        with raises_everywhere("it scales its input by channel"):
-            tq.export_tensors(model)
-        for layer in layers(model):
-            layer.quantizers.hold(pre_scale=None)
         assert exported(model) != plain
     save(model, folder / "checkpoint")
     options = {"format": format, "shard_size": 30_000}
