@@ -87,6 +87,14 @@ def _pair_program(dtype, shift, bits):
     )
 
 
+@triton.constexpr_function
+def _short(shift, mode):
+    if mode == 3 or mode == 4:
+        return "mov.b32 $0, $1;"
+    tail = "mov.b32 $0, t;" if mode == 2 else "mov.b32 z, 0x43084308; sub.rn.bf16x2 $0, t, z;"
+    return f"{{ .reg .b32 t, z; shr.u32 t, $1, {shift}; lop3.b32 t, t, 0x000F000F, 0x43004300, 0xEA; {tail} }}"
+
+
 @triton.jit
 def _values_in_pairs(words, SHIFT: tl.constexpr, step, zero, BITS: tl.constexpr, DTYPE: tl.constexpr):
     """The same values at two instructions each, where `step` is exact in DTYPE."""
@@ -130,42 +138,10 @@ def matmul_kernel(
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
     word, depth, first = tl.arange(0, 16 * TILES)[None, :], tl.arange(0, 16 * TILES)[:, None], tl.program_id(2) * share
-    base = words
     words += ((first + word // 16) * OUTPUTS + row) * 16 + word % 16
     x += token * INPUTS + (first + depth // 16) * 16 * runs + depth % 16
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     rows_exist = True if OUTPUTS % ROWS == 0 else row < OUTPUTS
-    if AHEAD:
-        if AHEAD == 1:
-            piece = tl.arange(0, 2 * ROWS)
-            at = (
-                (first + tl.minimum(piece // (ROWS // 8), share - 1)) * OUTPUTS
-                + tl.program_id(1) * ROWS
-                + piece % (ROWS // 8) * 8
-            ) * 16
-            tl.inline_asm_elementwise(
-                "cp.async.bulk.prefetch.L2.global [$1], 256; mov.b32 $0, 0;",
-                "=r,l",
-                [base + tl.minimum(at, count * OUTPUTS * 16 - 128)],
-                tl.int32,
-                False,
-                1,
-            )
-        elif AHEAD < 4:
-            piece = tl.arange(0, (8 if AHEAD == 2 else 2) * ROWS)
-            at = (
-                (first + tl.minimum(piece // (ROWS // 2), share - 1)) * OUTPUTS
-                + tl.program_id(1) * ROWS
-                + piece % (ROWS // 2) * 2
-            ) * 16
-            tl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; mov.b32 $0, 0;",
-                "=r,l",
-                [base + tl.minimum(at, count * OUTPUTS * 16 - 16)],
-                tl.int32,
-                False,
-                1,
-            )
     if UNROLL == 1:
         tl.extra.cuda.gdc_launch_dependents()
     if UNROLL:
@@ -173,6 +149,7 @@ def matmul_kernel(
     for done in range(0, share, TILES):
         exists = True if share * SPLITS == count else first + done < count
         packed = tl.load(words, rows_exist & exists, 0)
+        part = tl.zeros((ROWS, TOKENS), tl.float32)
         for run in tl.static_range(runs):
             if run == 0 or WIDTH % (16 * runs) != 0:
                 step, zero = _load_scales(
@@ -187,24 +164,35 @@ def matmul_kernel(
                     HEIGHT,
                     WIDTH,
                 )
-            if PAIRS:
-                weight = _values_in_pairs(packed, run * F.bits, step, zero, F.bits, dtype)
+            inputs = tl.load(x + 16 * run, (token < tokens) & exists, 0.0)
+            if AHEAD:
+                weight = tl.inline_asm_elementwise(
+                    _short(run * 4, AHEAD), "=r,r", [packed], tl.bfloat16, is_pure=True, pack=2
+                )
+                part = tl.dot(weight, inputs, part)
             else:
-                weight = _values(packed, run * F.bits, step, zero, F, LARGEST).to(dtype)
-            total = tl.dot(weight, tl.load(x + 16 * run, (token < tokens) & exists, 0.0), total)
+                if PAIRS:
+                    weight = _values_in_pairs(packed, run * F.bits, step, zero, F.bits, dtype)
+                else:
+                    weight = _values(packed, run * F.bits, step, zero, F, LARGEST).to(dtype)
+                total = tl.dot(weight, inputs, total)
+        if AHEAD == 4:
+            total += part
+        elif AHEAD:
+            total += part * step.to(tl.float32)
         words += TILES * OUTPUTS * 16
         x += TILES * 16 * runs
 
-    if UNROLL == 2:
+    if UNROLL >= 2:
         tl.extra.cuda.gdc_launch_dependents()
     offsets, mask, is_last = token * OUTPUTS + row, (token < tokens) & rows_exist, True
-    if SPLITS > 1:  # the last program to arrive adds up the shares, always in one order
+    if SPLITS > 1 and UNROLL < 3:  # the last program to arrive adds up the shares, always in one order
         tl.store(shares + tl.program_id(2) * tokens * OUTPUTS + offsets, total, mask)
         tl.debug_barrier()
         arrivals += tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         is_last = tl.atomic_add(arrivals, 1) == SPLITS - 1
     if is_last:
-        if SPLITS > 1:
+        if SPLITS > 1 and UNROLL < 3:
             tl.store(arrivals, 0)
             total = tl.zeros((ROWS, TOKENS), tl.float32)
             for split in tl.static_range(SPLITS):

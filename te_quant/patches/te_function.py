@@ -43,11 +43,10 @@ def patch_of(function: str, direct: Callable[..., Any] | None = None) -> Swap[An
 
 def _quantized_forward(te: Layout, direct: Callable[..., Any] | None, original: Any, current: Current[Any]) -> Any:
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if (quantizers := current.value) is None:
-            return original(module, *args, **kwargs)
         if torch.compiler.is_compiling():  # TE would call a custom op, and not its function
             return torch.compiler.disable(forward)(module, *args, **kwargs)
-        result = direct and direct(te, quantizers, module, *args, **kwargs)
+        quantizers = current.value
+        result = None if quantizers is None or direct is None else direct(te, quantizers, module, *args, **kwargs)
         return original(module, *args, **kwargs) if result is None else result
 
     return wraps(original)(forward)

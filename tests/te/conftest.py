@@ -9,6 +9,10 @@ from tests.support.machine import GPU
 libraries.set_up()
 if not GPU:  # TE's attention in plain PyTorch
     os.environ.update(NVTE_FUSED_ATTN="0", NVTE_FLASH_ATTN="0", NVTE_MASKED_SOFTMAX_FUSION="0")
+    from te_quant.kernels import decode, tiles
+
+    # The interpreter's time goes by the number of programs. test_kernels.py has the real tiles.
+    tiles.QUANTIZE_TILE, decode.ROWS = 2**16, 256
 
 
 @pytest.fixture
