@@ -70,7 +70,9 @@ def _add_lower_half(hessian: Tensor, x: Tensor) -> None:
     panel = 2048 if uses_triton(x) else 192
     with _exact_products(x) as x:
         for first in range(0, len(hessian), panel):
-            add_product(hessian[first:, first : first + panel], x[:, first:].T, x[:, first : first + panel])
+            add_product(
+                hessian[first : first + panel, : first + panel], x[:, first : first + panel].T, x[:, : first + panel]
+            )
 
 
 @contextmanager

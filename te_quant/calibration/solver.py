@@ -31,9 +31,8 @@ class Factor(NamedTuple):
         return torch.empty_like(pivots).scatter_(1, self.order, pivots)
 
     def squared_outputs(self, weights: Tensor) -> Tensor:
-        """The sum of the squared outputs that [matrix, out, in] weights give on the calibration data."""
-        dtype = torch.bfloat16 if weights.device.type == "cuda" else torch.float32
-        outputs = weights.to(dtype).gather(2, self.order[:, None].expand_as(weights)) @ self.lower.to(dtype)
+        """The sum of the squared outputs that [matrix, out, in] weights give on the calibration data, to a percent."""
+        outputs = weights.bfloat16().gather(2, self.order[:, None].expand_as(weights)) @ self.lower.bfloat16()
         damped, own = (
             torch.linalg.vector_norm(x, dim=(1, 2), dtype=torch.float32).square() for x in (outputs, weights)
         )

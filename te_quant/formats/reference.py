@@ -98,7 +98,8 @@ def encode(x: Tensor, scales: Scales, format: Format) -> Tensor:
     quotient = x / scales.step
     if scales.zero_point is not None:
         return quotient.round_().add_(scales.zero_point).clamp_(*format.code_range)
-    return _round_to_grid(quotient.clamp_(*format.code_range), ELEMENTS[format.element])
+    quotient.clamp_(*format.code_range)
+    return quotient.round_() if format.is_integer else _round_to_grid(quotient, ELEMENTS[format.element])
 
 
 def decode(codes: Tensor, scales: Scales) -> Tensor:
