@@ -6,7 +6,8 @@
         y = te_linear(x)
     y.sum().backward()
 
-A patch affects only the thread that entered it, and TE is restored when the last thread has left.
+A patch affects only the thread that entered it, and TE is restored when the last thread has left. On a GPU,
+recomputation runs on another thread and so would be unquantized: use `te_quant.prepare` with it.
 """
 
 from te_quant.patches.te_grouped_linear import grouped_linear

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_quant.formats.reference import Codes
 from te_quant.patches import fp8_gemm
-from te_quant.patches.direct import Weights, is_ordinary
+from te_quant.patches.direct import Weights, asks_for_more, is_ordinary
 from te_quant.patches.te_function import refuse_fp8_autocast
 from te_quant.patches.te_pass import DGRAD, WGRAD, Pass
 from te_quant.patches.te_releases import Layout, norm_backward, norm_forward
@@ -27,7 +27,7 @@ def dense_forward(
     **kwargs: Any,
 ) -> Any:
     """The module's result, or None if TE must run it."""
-    if args or kwargs or not _is_served(te, module, inp):
+    if args or asks_for_more(kwargs) or not _is_served(te, module, inp):
         return None
     refuse_fp8_autocast(te, quantizers)
     parameters = module._parameters

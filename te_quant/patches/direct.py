@@ -28,6 +28,17 @@ def is_ordinary(module: Any, x: Tensor, weight: Any) -> bool:
     )
 
 
+def asks_for_more(options: dict[str, Any]) -> bool:
+    """Whether any of a TE module's further arguments is set, such as `fp8_output` or `out`."""
+    return bool(options) and any(value is not None and value is not False for value in options.values())
+
+
+def without_padding(x: Tensor, counts: Tensor) -> Tensor:
+    """Counts on the device may cover fewer rows than there are. The rest can hold anything, and must set no scale."""
+    padding = torch.arange(x.shape[:-1].numel(), device=x.device) >= counts.sum()
+    return x.masked_fill(padding.view(*x.shape[:-1], 1), 0)
+
+
 class Weights(NamedTuple):
     """A layer's weights in one call, and where their gradients go."""
 

@@ -81,7 +81,7 @@ def fprop(x: Tensor, codes: Codes, weight: QuantizedWeight, bias: Tensor | None,
     rows, (matrix, scales) = codes.codes.view(-1, x.shape[-1]), weight.codes(keep_value)
     fast = weight.format.block_shape is None
     y = torch._scaled_mm(rows, matrix.T, codes.scales, scales.t(), out_dtype=x.dtype, use_fast_accum=fast)
-    if bias is not None:
+    if bias is not None and bias.numel():  # TE 2.1 passes an empty one for none
         y += bias
     return y.view(*x.shape[:-1], -1).detach()
 

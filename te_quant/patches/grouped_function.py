@@ -9,7 +9,7 @@ from torch import Tensor
 from te_quant.kernels.grouped_gemm import fp8_matmul, matmul, wgrad
 from te_quant.numerics import encode
 from te_quant.patches import fp8_gemm
-from te_quant.patches.direct import Weights
+from te_quant.patches.direct import Weights, without_padding
 from te_quant.quantizer import Quantizers
 
 
@@ -41,6 +41,8 @@ class _GroupedFunction(torch.autograd.Function):
         else:
             stack = weight.derived("stack", lambda: encode(weight.weights, weight.format, weight.whole, weight.blocks))
             y = fp8_matmul(codes, stack, ctx.counts, biases, x.dtype)
+        if "output" in quantizers.formats:
+            y = without_padding(y, ctx.counts)
         ctx.save_for_backward(rows if ctx.weights.trained else None)
         return quantizers.activation("output", y.view(*x.shape[:-1], y.shape[-1]).detach(), in_place=True)
 

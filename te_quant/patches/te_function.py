@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from te_quant.errors import QuantizationError
+from te_quant.patches.layer import quantize_activation
 from te_quant.patches.swap import Current, Swap, once
 from te_quant.patches.te_pass import MlpPass, Pass
 from te_quant.patches.te_releases import FUNCTIONS, Layout, Name, layout
@@ -45,9 +46,17 @@ def _quantized_forward(te: Layout, direct: Callable[..., Any] | None, original: 
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # TE would call a custom op, and not its function
             return torch.compiler.disable(forward)(module, *args, **kwargs)
-        quantizers = current.value
-        result = None if quantizers is None or direct is None else direct(te, quantizers, module, *args, **kwargs)
-        return original(module, *args, **kwargs) if result is None else result
+        if (quantizers := current.value) is None:
+            return original(module, *args, **kwargs)
+        if direct is not None and (result := direct(te, quantizers, module, *args, **kwargs)) is not None:
+            return result
+        # Not inside the function, because a row-parallel layer adds its bias after that.
+        result, last = original(module, *args, **kwargs), quantizers[-1] if te.activation else quantizers
+        if "output" not in last.formats:
+            return result
+        if isinstance(result, Tensor):
+            return quantize_activation(last, "output", result)
+        return quantize_activation(last, "output", result[0]), *result[1:]
 
     return wraps(original)(forward)
 
@@ -87,12 +96,9 @@ def _quantized_function(te: Layout, swap: Swap[Any], original: Any) -> type:
             done.finish()
         if ctx is not None:
             ctx.start_backward = this.backward(te.recomputes) if isinstance(this, MlpPass) else this.backward()
-        if not isinstance(result, tuple):
-            return every[-1].activation("output", result)
-        output, *others = result
-        if first.norm_output is not None and others[0] is not None:
-            others[0] = _as_returned(te, every[0], first.norm_output, others[0])
-        return every[-1].activation("output", output), *others
+        if first.norm_output is None or not isinstance(result, tuple) or result[1] is None:
+            return result
+        return result[0], _as_returned(te, every[0], first.norm_output, result[1]), *result[2:]
 
     def backward(ctx: Any, *grads: Any) -> Any:
         if not hasattr(ctx, "start_backward"):

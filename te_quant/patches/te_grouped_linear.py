@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_quant.patches.direct import Weights, is_ordinary
+from te_quant.patches.direct import Weights, asks_for_more, is_ordinary, without_padding
 from te_quant.patches.layer import Layer
 from te_quant.patches.swap import once
 from te_quant.patches.te_function import patch_of, refuse_fp8_autocast
@@ -52,12 +52,14 @@ class TEGroupedLinear(TELinear):
         return super().refusal()
 
     def run(self, inp: Tensor, m_splits: Splits, *args: Any, **kwargs: Any) -> Any:
-        if self.switches.observer is not None:
-            self.switches.observer.count(m_splits)
-            if isinstance(m_splits, Tensor) and m_splits.device == inp.device:
-                # Counts on the device may cover fewer rows than there are. The rest is padding, and can hold anything.
-                padding = torch.arange(inp.shape[:-1].numel(), device=inp.device) >= m_splits.sum()
-                inp = inp.masked_fill(padding.view(*inp.shape[:-1], 1), 0)
+        observer, format = self.switches.observer, self.quantizers.formats.get("input")
+        if observer is not None:
+            observer.count(m_splits)
+        sets_a_scale = observer is not None or (
+            format is not None and format.has_tensor_scale and not format.calibrated
+        )
+        if sets_a_scale and isinstance(m_splits, Tensor) and m_splits.device == inp.device:
+            inp = without_padding(inp, m_splits)
         with grouped_linear(self.quantizers):
             return self.plain(inp, m_splits, *args, **kwargs)
 
@@ -86,7 +88,7 @@ def _grouped_forward(
 ) -> Any:
     """The module's result, or None if TE must run it."""
     parameters = _parameters(module, "weight")
-    if args or kwargs or not _takes_one_launch(module, inp, m_splits, parameters[0]):
+    if args or asks_for_more(kwargs) or not _takes_one_launch(module, inp, m_splits, parameters[0]):
         return None
     refuse_fp8_autocast(te, quantizers)
     from te_quant.patches.grouped_function import grouped_forward

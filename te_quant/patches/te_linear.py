@@ -9,6 +9,7 @@ from te_quant.patches.dense_function import dense_forward
 from te_quant.patches.layer import ParallelLayer
 from te_quant.patches.swap import once
 from te_quant.patches.te_function import patch_of
+from te_quant.patches.te_releases import has_fp8_classes
 from te_quant.quantizer import Quantizers
 
 _patch = once(lambda: patch_of("_Linear", dense_forward))
@@ -42,6 +43,8 @@ class TELinear(ParallelLayer):
         self.patch()  # an unknown release raises
         if getattr(self.module, "primary_weights_in_fp8", False):
             return "its parameters are stored in FP8; build the model without FP8 parameters"
+        if self.quantizers.fp8_gradients and not has_fp8_classes():
+            return "fp8_gradients needs Transformer Engine 2.9 or later; turn it off"
         return None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:

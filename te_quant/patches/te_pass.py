@@ -63,7 +63,7 @@ class Pass:
 
     def normalized(self, output: Tensor) -> None:
         if self.layout == FPROP:
-            if self.quantizers.site.may_return_norm_output():
+            if "input" in self.quantizers.formats and self.quantizers.site.may_return_norm_output():
                 self.norm_output = output.clone()
             self.quantize_input(output, in_place=True)  # in 1.x this may be the communication buffer
 

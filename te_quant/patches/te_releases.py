@@ -135,11 +135,14 @@ def as_operand(value: Tensor, weight: Any) -> Any:
     )
 
 
+def has_fp8_classes() -> bool:
+    return hasattr(import_module("transformer_engine.pytorch"), "Float8TensorStorage")  # from 2.9
+
+
 @cache
 def fp8_classes() -> tuple[Any, Any, Any]:
     """TE's holder of FP8 data, its cast with a dynamic scale, and its enum of types."""
-    if (holder := getattr(import_module("transformer_engine.pytorch"), "Float8TensorStorage", None)) is None:
-        raise QuantizationError("fp8_gradients needs Transformer Engine 2.9 or later.")
+    holder = import_module("transformer_engine.pytorch").Float8TensorStorage
     tensors = import_module("transformer_engine.pytorch.tensor.float8_tensor")
     return holder, tensors.Float8CurrentScalingQuantizer, layout("_Linear").namespace.tex.DType
 

@@ -43,3 +43,15 @@ def test_two_ranks_equal_one(preset, sequence_parallel):
     pairs = [(y, tokens(expected)), (own_x.grad, tokens(x.grad))]
     pairs += [(getattr(shard, n).grad, own_part(n, getattr(whole, n).grad)) for n in ("fc1_weight", "fc2_weight")]
     assert worst(max(relative_error(*pair) for pair in pairs)) < 1e-4
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("skip", [[], ["fc1"]], ids=str)
+def test_the_gathered_norm_output_is_not_quantized(skip):
+    import transformer_engine.pytorch as te
+
+    options = {"set_parallel_mode": True, "tp_group": dist.group.WORLD, "sequence_parallel": True}
+    module = te.LayerNormMLP(64, 128, return_layernorm_output=True, return_layernorm_output_gathered=True, **options)
+    x = torch.randn(2, 8, 2, 64)[dist.get_rank()].to(RUNTIME.device)
+    expected = module(x)[1]
+    assert worst(relative_error(tq.quantize(module, tq.Recipe.preset("mxfp4", skip=skip))(x)[1], expected)) == 0

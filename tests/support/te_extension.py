@@ -117,6 +117,11 @@ def grouped_tensor_gemm(a, b, out, *, layout="TN", accumulate=False, bias=None, 
     )
 
 
+def copy_rows(source, target, source_splits, target_splits):
+    for rows, room in zip(source.split(list(source_splits)), target.zero_().split(list(target_splits)), strict=True):
+        room[: len(rows)] = rows[: len(room)]
+
+
 def splits_to_offsets(splits, stride):
     return functional.pad(splits.cumsum(0), (1, 0)) * stride
 
@@ -197,6 +202,8 @@ def build_extension(root):
         rmsnorm_bwd=lambda dy, x, *rest: norm_backward(dy, x, None, *rest)[:2],
         **{name: partial(activation_forward, name) for name in ACTIVATIONS},
         **{f"d{name}": partial(activation_backward, name) for name in ACTIVATIONS},
+        fused_multi_row_padding=copy_rows,
+        fused_multi_row_unpadding=copy_rows,
         splits_to_offsets=splits_to_offsets,
         splits_to_offsets_multi=lambda v, device, strides, **kw: (v, [splits_to_offsets(v, s) for s in strides]),
         multi_tensor_adam=adam,

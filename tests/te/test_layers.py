@@ -136,6 +136,10 @@ def test_the_first_microbatch_overwrites_main_grad(kind, dtype):
 @pytest.mark.parametrize("frozen", ["weight", "x"])
 @kinds
 def test_frozen_weights_and_inputs_without_grad(kind, frozen, dtype):
+    if (kind, frozen, dtype) == ("grouped", "weight", torch.float32) and Version(
+        transformer_engine.__version__
+    ) < Version("1.13"):
+        pytest.skip("TE's own backward pass fails on frozen experts")
     case = Case(kind, dtype, bias=dtype.itemsize == 2 and HAS_PLAIN_KERNELS).quantize("mxfp4")
     for name, tensor in (case.parameters | {"x": case.x}).items():
         tensor.requires_grad_(not name.startswith(frozen))
@@ -146,6 +150,8 @@ def test_frozen_weights_and_inputs_without_grad(kind, frozen, dtype):
 @kinds
 def test_returned_bias(kind, dtype):
     case = Case(kind, dtype, return_bias=True).quantize("mxfp4")
+    if kind == "norm" and transformer_engine.__version__.startswith("2.1."):  # it adds the bias that it returns
+        case.module.bias.data.zero_()
     y, bias = case()
     y.backward(case.dy.clone())
     case.check(y)
@@ -326,3 +332,25 @@ def test_main_grad_may_have_the_type_of_the_weight(kind, dtype):
     case = Case(kind, dtype, fused=True).quantize("w4a16")
     case.module.weight.main_grad = case.module.weight.main_grad.to(dtype)
     case.run_and_check()
+
+
+def test_the_output_quantizer_sees_the_bias_of_a_row_parallel_layer():
+    module, x = te.Linear(32, 32, parallel_mode="row"), torch.randn(8, 32, device=DEVICE)
+    module.bias.data.normal_()
+    expected = tq.fake_quantize(module(x), "mxfp4")
+    assert torch.equal(tq.quantize(module, tq.Recipe(outputs="mxfp4"))(x), expected)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_rows_beyond_the_token_counts_set_no_dynamic_scale():
+    case = Case("grouped", torch.bfloat16).quantize(tq.Recipe(inputs="fp8", outputs="fp8"))
+    padded = torch.cat([case.x.detach(), case.x.new_full((64, INPUTS), torch.nan)])
+    torch.full((len(padded), OUTPUTS), torch.nan, dtype=case.dtype, device="cuda")  # for the output to be allocated in
+    assert torch.equal(case.module(padded, torch.tensor(case.splits, device="cuda"))[: len(case.x)], case())
+
+
+def test_fp8_gradients_are_refused_before_release_2_9():
+    if Version(transformer_engine.__version__) >= Version("2.9"):
+        pytest.skip("this release has them")
+    with pytest.raises(tq.QuantizationError, match=r"^Linear: fp8_gradients needs Transformer Engine 2\.9"):
+        tq.prepare(te.Linear(32, 32), tq.Recipe.preset("fp8", fp8_gradients=True))

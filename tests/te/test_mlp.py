@@ -1,7 +1,6 @@
 """`LayerNormMLP` and the models built from it, against float64 on quantized operands."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,13 +11,15 @@ from torch.utils.checkpoint import checkpoint
 
 import te_quant as tq
 from te_quant import patches
+from te_quant.formats import reference
+from te_quant.patches.te_releases import layout
 from tests.support.machine import DEVICE, GPU
 from tests.support.samples import relative_error
 from tests.support.te_extension import ACTIVATIONS
 from tests.te.layers import needs, rounded, snapshot
 from tests.te.test_layers import RECOMPUTE
 
-WIDTH = 128
+WIDTH, MXFP4 = 128, tq.Format.of("mxfp4")
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 # TE has three ways to apply an activation: in fc1's GEMM, together with fc1's bias, and on its own.
 activations = pytest.mark.parametrize("activation", ["gelu", "bias-gelu", "swiglu"])
@@ -199,23 +200,58 @@ def test_the_patch_on_its_own_is_exact():
     assert snapshot() == before
 
 
-@pytest.mark.parametrize("reuse", [False, True])
-@pytest.mark.parametrize("fuse_qkv_params", [False, True])
-def test_a_transformer_layer_is_quantized_throughout(fuse_qkv_params, reuse):
-    """Groups lie within rows, so a twin whose matrices are rounded beforehand must agree."""
-    layer = te.TransformerLayer(64, 128, 2, hidden_dropout=0, attention_dropout=0, fuse_qkv_params=fuse_qkv_params)
-    for parameter in layer.parameters():
+def with_quantized_gemms(monkeypatch):
+    """The straight-through estimator at its plainest: TE's GEMMs round whatever is not a gradient."""
+
+    def rounding(gemm):
+        def rounded_gemm(first, second, *args, **options):
+            second = second if options.get("layout", "TN") != "TN" else reference.fake_quantize(second, MXFP4)
+            return gemm(reference.fake_quantize(first, MXFP4), second, *args, **options)
+
+        return rounded_gemm
+
+    for owner, name in {layout(function).gemms[0] for function in ("_Linear", "_LayerNormLinear", "_LayerNormMLP")}:
+        monkeypatch.setattr(owner, name, rounding(getattr(owner, name)))
+
+
+def transformer_layer(**options):
+    return lambda: te.TransformerLayer(64, 128, 2, hidden_dropout=0, attention_dropout=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("build", "gemms"),
+    [
+        (transformer_layer(), 4),
+        (transformer_layer(fuse_qkv_params=True, parallel_attention_mlp=True, activation="swiglu"), 4),
+        (transformer_layer(layer_type="decoder", output_layernorm=True), 7),
+        (transformer_layer(apply_residual_connection_post_layernorm=True), 4),
+        (lambda: te.MultiheadAttention(64, 2, attention_dropout=0), 2),
+    ],
+    ids=["plain", "parallel", "decoder", "post-norm", "attention"],
+)
+def test_models_of_te_are_quantized_throughout(build, gemms, monkeypatch):
+    model, x = build(), torch.randn(16, 2, 64, device=DEVICE, requires_grad=True)
+    for parameter in model.parameters():
         parameter.data.normal_(std=0.2)
-    twin, x = copy.deepcopy(layer), torch.randn(16, 2, 64, device=DEVICE)
-    for parameter in twin.parameters():
-        if parameter.dim() == 2:
-            parameter.data.copy_(tq.fake_quantize(parameter.data, "mxfp4"))
-    tq.quantize(layer, tq.Recipe(weights="mxfp4"), lambda layer: layer(x))
-    with tq.reuse_weights(layer) if reuse else nullcontext():
-        outputs = [model(x) for model in (layer, twin)]
-        for y in outputs:
-            y.square().sum().backward()
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (layer, twin)))
-    names = "self_attention.layernorm_qkv", "self_attention.proj", "layernorm_mlp.fc1", "layernorm_mlp.fc2"
-    assert [(row.name, bool(row.path)) for row in tq.report(layer)] == [(name, True) for name in names]
+
+    def results():
+        y = model(x, **({"encoder_output": x * 2} if gemms == 7 else {}))
+        return y.detach(), *torch.autograd.grad(y.square().sum(), [x, *model.parameters()], allow_unused=True)
+
+    with monkeypatch.context() as patch:
+        with_quantized_gemms(patch)
+        expected = results()
+    with tq.reuse_weights(tq.quantize(model, "mxfp4")):
+        torch.testing.assert_close(results(), expected)
+    assert [bool(row.path) for row in tq.report(model)] == [True] * gemms
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@activations
+def test_fp8_gradients_stay_near_the_16_bit_ones(activation, fp8_gemms):
+    gradients = []
+    for fp8_gradients in (False, True):
+        torch.manual_seed(0)
+        mlp = Mlp(tq.Recipe.preset("fp8", fp8_gradients=fp8_gradients), activation, torch.bfloat16)
+        gradients.append(torch.autograd.grad(mlp(), list(mlp.tensors.values()), mlp.dy))
+    assert 0.02 < max(map(relative_error, *gradients)) < 0.15
