@@ -13,7 +13,7 @@ from triton.testing import do_bench_cudagraph
 import te_quant as tq
 from benchmarks.kernels import host_microseconds
 
-SHAPES, TOKENS, LAYERS = [(14336, 4096), (4096, 14336), (4096, 4096)], [1, 16, 64, 256, 2048], 16
+SHAPES, TOKENS, LAYERS = [(14336, 4096), (4096, 14336), (4096, 4096)], [1, 16, 128, 2048], 16
 RECIPES = {
     "INT4": "w4a16",
     "INT2": tq.Recipe(weights=tq.Format("int2", "group", 128)),
@@ -30,7 +30,7 @@ def pytorch_int4(outputs, inputs):
 
 
 def microseconds(layers, x):
-    layers = layers if len(x) <= 64 else layers[:2]
+    layers = layers if len(x) <= 16 else layers[:4]
     return 1000 * do_bench_cudagraph(lambda: [layer(x) for layer in layers], 2, return_mode="median") / len(layers)
 
 

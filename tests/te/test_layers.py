@@ -138,7 +138,7 @@ def test_the_first_microbatch_overwrites_main_grad(kind, dtype):
 def test_frozen_weights_and_inputs_without_grad(kind, frozen, dtype):
     if (kind, frozen, dtype) == ("grouped", "weight", torch.float32) and Version(
         transformer_engine.__version__
-    ) < Version("1.13"):
+    ) < Version("1.12"):
         pytest.skip("TE's own backward pass fails on frozen experts")
     case = Case(kind, dtype, bias=dtype.itemsize == 2 and HAS_PLAIN_KERNELS).quantize("mxfp4")
     for name, tensor in (case.parameters | {"x": case.x}).items():
