@@ -1,8 +1,9 @@
 """A model's decoder layers, and the calls that each would get, so that one can run without the others."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -58,7 +59,12 @@ class Block:
 def decoder_layers(model: nn.Module) -> Sequence[nn.Module]:
     """The list of modules that holds the most parameters, if there is one."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda found: sum(1 for _ in found.parameters()), default=()))
+    return list(max(lists, key=_size, default=()))
+
+
+def _size(module: nn.Module) -> int:
+    """ZeRO-3 leaves its parameters empty, and notes their sizes."""
+    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in module.parameters())
 
 
 class Recorder:
@@ -110,6 +116,19 @@ class Recorder:
         self._last = first
         self._wrap = lambda hidden: hidden if isinstance(output, Tensor) else type(output)((hidden, *others))
         return output
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """A context in which the stack does not run. For one recorded batch after another, it returns `states`."""
+
+        def forward(states: Iterator[Tensor], *args: Any, **kwargs: Any) -> Any:
+            assert self._wrap is not None
+            return self._wrap(next(states))
+
+        with ExitStack() as overrides:
+            for layer in self.stack:
+                overrides.callback(Override(layer, "forward", partial(forward, iter(self.states))).undo)
+            yield
 
     def blocks(self) -> Iterator[Block]:
         return (

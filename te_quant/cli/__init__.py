@@ -7,11 +7,17 @@ import typer
 from te_quant.cli.doctor import doctor
 from te_quant.cli.eval import evaluate
 from te_quant.cli.export import export
+from te_quant.cli.gptq import gptq
+from te_quant.cli.quantize import quantize
 from te_quant.cli.train import train
 from te_quant.errors import QuantizationError
 
+_EXTRAS = {"transformers": "huggingface", "huggingface_hub": "huggingface", "datasets": "datasets"}
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
+app.command()(quantize)
+app.command()(gptq)
 app.command()(export)
 app.command("eval")(evaluate)
 app.command()(doctor)
@@ -28,6 +34,6 @@ def main() -> None:
     except QuantizationError as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
-        if error.name not in ("transformers", "huggingface_hub"):
+        if error.name not in _EXTRAS:
             raise
-        sys.exit(f"error: {error.name} is not installed; install te_quant with its 'huggingface' extra.")
+        sys.exit(f"error: {error.name} is not installed; install te_quant with its {_EXTRAS[error.name]!r} extra.")

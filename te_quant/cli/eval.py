@@ -1,12 +1,14 @@
 """`te-quant eval`."""
 
+from contextlib import ExitStack
 from enum import StrEnum
-from pathlib import Path
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 from rich.console import Console
 from typer import Argument, Option
 
+from te_quant.cli.options import DATASET, TrustRemoteCode
 from te_quant.errors import QuantizationError
 
 
@@ -18,12 +20,15 @@ class Precision(StrEnum):
 
 def evaluate(
     model: Annotated[str, Argument(help="An export or a plain checkpoint: a folder, or a name on the Hub.")],
-    dataset: Annotated[Path, Option(help="A UTF-8 text file.")],
+    dataset: Annotated[str, Option(help=DATASET)],
     reference: Annotated[str | None, Option(help="A model to measure the KL divergence from.")] = None,
     seq_len: Annotated[int, Option(min=2, help="Tokens in a window.")] = 1024,
     windows: Annotated[int, Option(min=0, help="How many windows to score, from the start; 0 takes all.")] = 32,
     dtype: Annotated[Precision, Option(help="What the models compute in.")] = Precision.float32,
-    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run a checkpoint's own code.")] = False,
+    layer_by_layer: Annotated[
+        bool, Option("--layer-by-layer", help="Hold one decoder layer in memory at a time.")
+    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Score a model on a text: perplexity, and KL divergence from a reference model."""
     import torch
@@ -31,26 +36,30 @@ def evaluate(
     from rich.progress import track
 
     from te_quant.api import load
-    from te_quant.huggingface.evaluation import cut_windows, require_fit, score, tokenize
-    from te_quant.megatron.text import read_text
+    from te_quant.huggingface.evaluation import cut_windows, run_in_advance, score
+    from te_quant.huggingface.samples import load_tokenizer, read_tokens, require_fit
+    from te_quant.huggingface.shell import Shell
     from te_quant.weights.checkpoint import locate
 
     transformers.logging.disable_progress_bar()
-    text, names = read_text(dataset), [model] if reference is None else [model, reference]
-    tokens, *others = (tokenize(locate(name, weights=False), text, trust_remote_code) for name in names)
+    names = [model] if reference is None else [model, reference]
+    tokenizers = (load_tokenizer(locate(name, weights=False), trust_remote_code) for name in names)
+    tokens, *others = (read_tokens(dataset, tokenizer, windows * seq_len or None) for tokenizer in tokenizers)
     if others and others[0] != tokens:
         raise QuantizationError(f"{reference} has another tokenizer than {model}; compare models that share one.")
     rows = cut_windows(tokens, seq_len, windows, dataset)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    models = [
-        load(name, device=device, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code) for name in names
-    ]
-    for each in models:
-        require_fit(each, rows)
+    options: dict[str, Any] = {"device": "cuda" if torch.cuda.is_available() else "cpu", "dtype": getattr(torch, dtype)}
+    options["trust_remote_code"] = trust_remote_code
+    opened = [Shell(name, packed=True, **options) if layer_by_layer else load(name, **options) for name in names]
+    for each in opened:
+        require_fit(each.model if layer_by_layer else each, rows)
     bars = Console(stderr=True)
-    scores = score(
-        models[0], track(rows, "Scoring", console=bars, transient=True, disable=not bars.is_terminal), *models[1:]
-    )
+    tracked = partial(track, console=bars, transient=True, disable=not bars.is_terminal)
+    with ExitStack() as shells:
+        if layer_by_layer:
+            layers = partial(tracked, description="Running layers")
+            opened = [shells.enter_context(run_in_advance(shell, rows, layers)) for shell in opened]
+        scores = score(opened[0], tracked(rows, "Scoring"), *opened[1:])
     print(f"Scored {len(rows)} windows of {seq_len} tokens.")
     print(f"perplexity            {scores.perplexity:.3f}")
     if reference is not None:

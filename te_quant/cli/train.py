@@ -1,8 +1,6 @@
 """`te-quant train`."""
 
-import logging
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +11,7 @@ from rich.console import Console
 from typer import Option
 
 from te_quant.cli.export import FORMATS
+from te_quant.cli.options import DATASET, given, main_console, quiet_megatron
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.recipe import PRESETS, Recipe
 
@@ -33,7 +32,7 @@ def train(
         str | None,
         Option(help="A Hugging Face model: a folder, or a name on the Hub.", show_default="a small one, from scratch"),
     ] = None,
-    dataset: Annotated[Path | None, Option(help="A UTF-8 text file.", show_default="Python's documentation")] = None,
+    dataset: Annotated[str | None, Option(help=DATASET, show_default="Python's documentation")] = None,
     recipe: Annotated[str, Option(help=f"One of {', '.join(PRESETS)}, or a recipe's JSON file.")] = "nvfp4",
     group_size: Annotated[int | None, Option(help="The preset's group size.")] = None,
     kv_cache: Annotated[str | None, Option(help="'fp8' quantizes attention's keys and values too.")] = None,
@@ -65,24 +64,20 @@ def train(
 ) -> None:
     """Train a model with QAT in Megatron, compare that with calibration alone, and export it for serving."""
     require_one_of("--format", format, [*FORMATS, "none"])
-    given = _given(layers=layers, hidden_size=hidden_size, experts=experts, steps=steps, qat_steps=qat_steps)
-    given |= _given(batch_size=batch_size, seq_len=seq_len, learning_rate=learning_rate, seed=seed)
-    given["recipe"] = Recipe.from_argument(recipe, **_given(group_size=group_size, kv_cache=kv_cache))
-    job, corpus = _from_scratch(given, dataset) if model is None else _pretrained(given, model, dataset, output)
+    chosen = given(layers=layers, hidden_size=hidden_size, experts=experts, steps=steps, qat_steps=qat_steps)
+    chosen |= given(batch_size=batch_size, seq_len=seq_len, learning_rate=learning_rate, seed=seed)
+    chosen["recipe"] = Recipe.from_argument(recipe, **given(group_size=group_size, kv_cache=kv_cache))
+    job, corpus = _from_scratch(chosen, dataset) if model is None else _pretrained(chosen, model, dataset, output)
 
     from te_quant.megatron.runtime import megatron_runtime
 
-    console = Console(quiet=os.environ.get("RANK", "0") != "0", markup=False, highlight=False, soft_wrap=True)
+    console = main_console()
     with megatron_runtime() as runtime, _folder(output) as path:
-        import transformers
-
         from te_quant.megatron.comparison import Comparison
         from te_quant.megatron.fine_tuning import FineTuning
         from te_quant.megatron.gpt import Layout
 
-        logging.getLogger("megatron").setLevel(logging.ERROR)  # its notices are about our choices, not the user's
-        warnings.filterwarnings("ignore", module=r"(megatron|torch|transformer_engine)\.")
-        transformers.logging.disable_progress_bar()
+        quiet_megatron()
         kind: Any = FineTuning if model else Comparison
         trainer = kind(runtime, job, Layout(tp=tp, pp=pp, ep=ep), corpus, micro_batch_size)
         folder = trainer.open(path, None if format == "none" else format)
@@ -100,44 +95,42 @@ def train(
                 console.print(f"Reloaded with packed weights, its loss is {trainer.reloaded_loss(export):.4f}.")
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _from_scratch(given: dict[str, Any], dataset: Path | None) -> "tuple[Job, Corpus]":
+def _from_scratch(chosen: dict[str, Any], dataset: str | None) -> "tuple[Job, Corpus]":
     from te_quant.megatron.job import Job
     from te_quant.megatron.runtime import has_gpu
     from te_quant.megatron.text import Corpus, read_text
 
-    given.setdefault("batch_size", 256 if has_gpu() else 24)
-    job = Job(**given)
+    chosen.setdefault("batch_size", 256 if has_gpu() else 24)
+    job = Job(**chosen)
     return job, Corpus(read_text(dataset), job.seq_len, job.batch_size, job.seed)
 
 
 def _pretrained(
-    given: dict[str, Any], model: str, dataset: Path | None, output: Path | None
+    chosen: dict[str, Any], model: str, dataset: str | None, output: Path | None
 ) -> "tuple[PretrainedJob, Corpus]":
-    for name in given.keys() & {"layers", "hidden_size", "experts"}:
+    for name in chosen.keys() & {"layers", "hidden_size", "experts"}:
         raise QuantizationError(f"--{name.replace('_', '-')} is the model's own with --model; leave it out.")
-    if "steps" in given and given.setdefault("qat_steps", given["steps"]) != given.pop("steps"):
+    if "steps" in chosen and chosen.setdefault("qat_steps", chosen["steps"]) != chosen.pop("steps"):
         raise QuantizationError("with --model every step is QAT; give --steps or --qat-steps, not both.")
     if dataset is None or output is None:
         raise QuantizationError("--model needs a --dataset to train on, and an --output for the result.")
 
-    from te_quant.huggingface.evaluation import tokenize
+    from te_quant.dataset import read_dataset
+    from te_quant.huggingface.samples import load_tokenizer, tokenize
     from te_quant.megatron.blueprint import Blueprint
     from te_quant.megatron.job import PretrainedJob
     from te_quant.megatron.runtime import has_gpu
-    from te_quant.megatron.text import Corpus, read_text
+    from te_quant.megatron.text import Corpus
 
-    text, blueprint = read_text(dataset), Blueprint.read(model)
+    blueprint = Blueprint.read(model)
     assert blueprint.folder is not None
     if output.resolve().is_relative_to(folder := blueprint.folder.resolve()):
         raise QuantizationError(f"{output} is in the model's own folder; choose another --output.")
     model = str(folder) if Path(model).expanduser().is_dir() else model
     defaults: dict[str, Any] = {"batch_size": 32 if has_gpu() else 4, "seq_len": min(512, blueprint.positions)}
-    job = PretrainedJob(model=model, config=blueprint.config, **defaults | given)
-    return job, Corpus(text, job.seq_len, job.batch_size, job.seed, tokenize(folder, text, trust_remote_code=False))
+    job = PretrainedJob(model=model, config=blueprint.config, **defaults | chosen)
+    text = read_dataset(dataset, tokenizer := load_tokenizer(folder, trust_remote_code=False))
+    return job, Corpus(text, job.seq_len, job.batch_size, job.seed, tokenize(tokenizer, text))
 
 
 @contextmanager

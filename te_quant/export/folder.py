@@ -23,6 +23,9 @@ from te_quant.weights.checkpoint import Location, read_json
 MANIFEST = "te_quant.json"
 """Lists the export's files, so that a later export can tell a folder that it may replace."""
 
+INDEX = "model.safetensors.index.json"
+
+_PARTIAL = ".te-quant-partial-"
 _COMPANIONS = (
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("*.model", "*.tiktoken", "chat_template.*", "generation_config.json", "*processor_config.json"),
@@ -59,7 +62,7 @@ def _finish(entries: Iterator[Entry]) -> None:
 
 def require_free(path: Path, source: Path | None = None) -> None:
     """Raise unless an export may go here: nothing is there, or an empty folder, or an earlier export alone."""
-    with _naming_files(path):
+    with naming_files(path):
         if source is not None and path.resolve() == source.resolve():
             raise QuantizationError(f"{path} is the checkpoint that the model came from; export to another folder.")
         if not path.exists():
@@ -72,24 +75,33 @@ def require_free(path: Path, source: Path | None = None) -> None:
 
 
 def _write(source: Source, entries: Iterator[Entry], path: Path, format: str, shard_size: int) -> None:
-    quantization, documents = LAYOUTS[format].configs(source.outline)
-    config = source.outline.config | {"quantization_config": quantization}
-    with _naming_files(path), _draft_of(path) as draft:
-        _copy_companions(source, draft)
-        for name, document in {**source.documents, **documents, "config.json": config}.items():
-            _write_json(draft / name, document)
+    with naming_files(path), draft_of(path) as draft:
+        write_configs(source, draft, format)
         shards = Shards(draft, shard_size)
         for entry in entries:
-            _require_finite(entry)
+            require_finite(entry)
             shards.add(lay_out(entry, source.outline, format))
         if index := shards.close():
-            _write_json(draft / "model.safetensors.index.json", index)
-        files = sorted(file.name for file in draft.iterdir())
-        _write_json(draft / MANIFEST, {"version": 1, "te_quant": __version__, "format": format, "files": files})
+            write_json(draft / INDEX, index)
+        write_manifest(draft, format)
         require_free(path, source.folder)  # again, because time has passed
 
 
-def _require_finite(entry: Entry) -> None:
+def write_configs(source: Source, draft: Path, format: str) -> None:
+    """All that lies beside the weights."""
+    quantization, documents = LAYOUTS[format].configs(source.outline)
+    config = source.outline.config | {"quantization_config": quantization}
+    _copy_companions(source, draft)
+    for name, document in {**source.documents, **documents, "config.json": config}.items():
+        write_json(draft / name, document)
+
+
+def write_manifest(draft: Path, format: str) -> None:
+    files = sorted(file.name for file in draft.iterdir() if file.name != MANIFEST)
+    write_json(draft / MANIFEST, {"version": 1, "te_quant": __version__, "format": format, "files": files})
+
+
+def require_finite(entry: Entry) -> None:
     name, content = entry
     if isinstance(content, Quantized) and not content.weight.scales.step.isfinite().all():
         raise QuantizationError(f"{name}: its weight holds NaN or infinity; export a checkpoint from before that.")
@@ -102,17 +114,17 @@ def _copy_companions(source: Source, draft: Path) -> None:
         for file in {file for pattern in (*_COMPANIONS, *code) for file in folder.glob(pattern) if file.is_file()}:
             shutil.copyfile(file, draft / file.name)
         if (templates := folder / "additional_chat_templates").is_dir():
-            shutil.copytree(templates, draft / templates.name)
+            shutil.copytree(templates, draft / templates.name, dirs_exist_ok=True)
     if source.tokenizer is not None:
         source.tokenizer.save_pretrained(draft)
 
 
-def _write_json(path: Path, document: dict[str, Any]) -> None:
+def write_json(path: Path, document: dict[str, Any]) -> None:
     path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
 @contextmanager
-def _naming_files(path: Path) -> Iterator[None]:
+def naming_files(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -121,33 +133,40 @@ def _naming_files(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
+def draft_of(path: Path) -> Iterator[Path]:
     """A hidden folder beside `path` that takes its place on success. Those of killed exports are removed first."""
-    prefix = f".{path.name}.te-quant-partial-"
-
-    def set_aside(folder: Path) -> Path:
-        """A folder is renamed before it is removed, so that nobody reads or publishes half of it."""
-        return folder.rename(path.with_name(prefix + uuid4().hex))
-
     path.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in list(path.parent.glob(f"{escape(prefix)}*")):
-        shutil.rmtree(set_aside(leftover))
-    draft = path.with_name(prefix + uuid4().hex)
+    for leftover in list(path.parent.glob(escape(f".{path.name}{_PARTIAL}") + "*")):
+        discard(leftover, path)
+    draft = _hidden_beside(path)
     draft.mkdir()
     try:
         yield draft
-        for written in (*draft.rglob("*"), draft):
-            _flush(written)
-        earlier = set_aside(path) if path.exists() else None
-        draft.rename(path)
-        _flush(path.parent)
-        if earlier is not None:
-            shutil.rmtree(earlier)
+        publish(draft, path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def publish(draft: Path, path: Path) -> None:
+    for written in (*draft.rglob("*"), draft):
+        flush(written)
+    earlier = path.rename(_hidden_beside(path)) if path.exists() else None
+    draft.rename(path)
+    flush(path.parent)
+    if earlier is not None:
+        shutil.rmtree(earlier)
+
+
+def discard(folder: Path, export: Path) -> None:
+    """A folder is renamed before it is removed, so that nobody reads or publishes half of it."""
+    shutil.rmtree(folder.rename(_hidden_beside(export)))
+
+
+def _hidden_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}{_PARTIAL}{uuid4().hex}")
+
+
+def flush(path: Path) -> None:
     """Some file systems report a full disk only now."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

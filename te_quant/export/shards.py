@@ -5,10 +5,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 SHARD_SIZE = 2 * 10**9
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, and lets only the owner read
+
+
+def load_tensors(path: Path, device: torch.device) -> dict[str, Tensor]:
+    """Copies, which outlive the file."""
+    with safe_open(path, "pt", backend="pread") as file:
+        return {key: file.get_tensor(key).to(device) for key in file.offset_keys()}
 
 
 class Shards:
@@ -21,9 +37,7 @@ class Shards:
     def add(self, tensors: list[tuple[str, Tensor]]) -> None:
         """A module's tensors stay in one file, which converters that go file by file rely on."""
         for _, module in groupby(tensors, key=lambda pair: pair[0].rpartition(".")[0]):
-            copies = {
-                name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in module
-            }
+            copies = {name: host_copy(tensor) for name, tensor in module}
             size = sum(tensor.nbytes for tensor in copies.values())
             if self.pending and self.pending_bytes + size > self.size:
                 self._save()
@@ -33,8 +47,7 @@ class Shards:
 
     def _save(self) -> None:
         path = self.folder / str(len(self.written))
-        save_file(self.pending, path, {"format": "pt"})
-        path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and lets only the owner read
+        save_tensors(self.pending, path)
         self.written.append(list(self.pending))
         self.pending, self.pending_bytes = {}, 0
 

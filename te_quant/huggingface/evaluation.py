@@ -1,15 +1,14 @@
 """Perplexity on a text, and how far a model's predictions are from another's."""
 
-import math
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 
 from te_quant.errors import QuantizationError
+from te_quant.huggingface.shell import Shell
 
 _ROWS = 256  # of logits at a time, whose float32 copies would otherwise outweigh a small model
 
@@ -23,16 +22,6 @@ class Scores(NamedTuple):
     agreement: float | None = None
 
 
-def tokenize(folder: Path, text: str, trust_remote_code: bool) -> list[int]:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, TypeError) as error:
-        raise QuantizationError(f"{folder} has no tokenizer that can be read: {error}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up from a config alone
-        raise QuantizationError(f"{folder} has no tokenizer; copy the tokenizer's files there.")
-    return tokenizer(text, verbose=False).input_ids
-
-
 def cut_windows(tokens: list[int], length: int, limit: int | None, source: object) -> Tensor:
     """As many whole windows as there are, or the first `limit`."""
     if (count := len(tokens) // length) == 0:
@@ -43,23 +32,26 @@ def cut_windows(tokens: list[int], length: int, limit: int | None, source: objec
     return torch.tensor(tokens[: count * length]).view(count, length)
 
 
-def require_fit(model: Any, windows: Tensor) -> None:
-    config = model.config.get_text_config()
-    if windows.shape[1] > (positions := getattr(config, "max_position_embeddings", math.inf)):
-        raise QuantizationError(f"{model.name_or_path} has {positions} positions; lower --seq-len.")
-    if windows.max() >= config.vocab_size:
-        raise QuantizationError(
-            f"{model.name_or_path}: its tokenizer has more than the model's {config.vocab_size} ids."
-        )
+@contextmanager
+def run_in_advance(shell: Shell, windows: Tensor, track: Callable[[list[Any]], Iterable[Any]] = iter) -> Iterator[Any]:
+    """Take all windows through one decoder layer at a time. The model that this yields answers each once, in order."""
+    with torch.no_grad():
+        recorder = shell.record(windows.split(1))
+        for block in track(list(recorder.blocks())):
+            with shell.loaded(shell.keys(block.module)):
+                block.advance()
+    with shell.loaded(shell.outside), recorder.replaying():
+        yield shell.model
 
 
 @torch.no_grad()
 def score(model: Any, windows: Iterable[Tensor], reference: Any = None) -> Scores:
     """Every token of a window but its first is predicted from those before it."""
     models = [model] if reference is None else [model, reference]
-    sums, count = torch.zeros(4, dtype=torch.float64, device=model.device), 0
+    device = model.get_input_embeddings().weight.device
+    sums, count = torch.zeros(4, dtype=torch.float64, device=device), 0
     for window in windows:
-        window = window.to(model.device)
+        window = window.to(device)
         logits = [each(window[None], use_cache=False).logits[0, :-1] for each in models]
         # A vocabulary may be padded with rows that no token stands for.
         vocabulary = min(each.shape[-1] for each in logits)

@@ -1,6 +1,6 @@
 """A checkpoint as a model of transformers, whose quantized layers are packed and never held unquantized."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,23 +28,14 @@ _FORMER_BUFFERS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")
 def load_model(location: Location, device: Any, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     checkpoint = Checkpoint(location)
     quantization = quantization_of(checkpoint)
-    shell = _empty_model(checkpoint, dtype, trust_remote_code)
-    reader = _Reader(checkpoint, quantization, shell) if quantization else None
-    gemms = reader.gemms(device) if reader else {}
+    shell = empty_model(checkpoint, dtype, trust_remote_code)
+    reader = PackedReader(checkpoint, quantization, shell) if quantization else None
+    gemms = {key: gemm.to(device) for key, gemm in reader.gemms()} if reader else {}
     caches = reader.caches() if reader else {}
     state = {key: _plain(checkpoint, key) for key in checkpoint if not (reader and key in reader.taken)}
     # transformers fills in the rest, and meets each packed weight as one number that is repeated.
     state |= {key: torch.zeros((), dtype=gemm.dtype).expand(gemm.shape) for key, gemm in gemms.items()}
-    with _quietly():
-        model, report = type(shell).from_pretrained(
-            None,
-            config=shell.config,
-            state_dict=state,
-            dtype=shell.config.dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-    _require_complete(checkpoint, report)
+    model = filled(shell, state, checkpoint)
     for key, gemm in gemms.items():
         module, _, parameter = key.rpartition(".")
         install(model.get_submodule(module), parameter, gemm)
@@ -59,7 +50,23 @@ def load_model(location: Location, device: Any, dtype: torch.dtype | None, trust
     return model.to(device).eval()
 
 
-def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
+def filled(shell: Any, state: dict[str, Tensor], checkpoint: Checkpoint, **options: Any) -> Any:
+    """A model like the empty one, with these tensors. They must be all that it needs, and no others."""
+    with _quietly():
+        model, report = type(shell).from_pretrained(
+            None,
+            config=shell.config,
+            state_dict=state,
+            dtype=shell.config.dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    _require_complete(checkpoint, report)
+    return model
+
+
+def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     path = checkpoint.folder / "config.json"
     if checkpoint.config.get("model_type") not in transformers.CONFIG_MAPPING and not trust_remote_code:
         remedy = "pass trust_remote_code to run its code" if "auto_map" in checkpoint.config else "upgrade transformers"
@@ -78,7 +85,7 @@ def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None, trust_remote
             return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
 
 
-class _Reader:
+class PackedReader:
     """The quantized part of a checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization, shell: Any) -> None:
@@ -91,10 +98,12 @@ class _Reader:
         name = name if name in self.modules else name.removeprefix(f"{self.shell.base_model_prefix}.")
         return Stored(self.checkpoint, name, shape, kind, self.taken)
 
-    def gemms(self, device: Any) -> dict[str, PackedGemm]:
+    def gemms(self, keys: Container[str] | None = None) -> Iterator[tuple[str, PackedGemm]]:
+        """The packed weights one by one, under their parameters' names: all, or those among `keys`."""
         names = Names(self.shell)
-        gemms = {matrix.key: self._gemm(matrix, names.pieces(matrix)) for matrix in matrices(self.shell)}
-        return {key: gemm.to(device) for key, gemm in gemms.items() if gemm is not None}
+        for matrix in matrices(self.shell):
+            if (keys is None or matrix.key in keys) and (gemm := self._gemm(matrix, names.pieces(matrix))) is not None:
+                yield matrix.key, gemm
 
     def _gemm(self, matrix: Matrix, pieces: dict[str, range]) -> PackedGemm | None:
         packed: list[Piece] = []

@@ -6,24 +6,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from te_quant.dataset import read_dataset
 from te_quant.errors import QuantizationError
 
 VOCABULARY = 256
 HELD_OUT_SEQUENCES = 2048
 
 
-def read_text(path: Path | None) -> str:
-    """A UTF-8 file, or without one the documentation that ships with Python."""
-    if path is None:
-        from pydoc_data.topics import topics
+def read_text(dataset: str | Path | None) -> str:
+    """A data set, or without one the documentation that ships with Python."""
+    if dataset is not None:
+        return read_dataset(dataset)
+    from pydoc_data.topics import topics
 
-        return "\n".join(topics.values())
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise QuantizationError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}).") from error
-    except OSError as error:
-        raise QuantizationError(f"{path}: {error.strerror}.") from error
+    return "\n".join(topics.values())
 
 
 class Corpus:

@@ -58,7 +58,7 @@ class Trainer:
         **settings: Any,
     ) -> None:
         self.job, self.corpus = job, corpus
-        _check_layout(blueprint, job.seq_len, layout)
+        check_layout(blueprint, job.seq_len, layout)
         if layout.tp > 1 and blueprint.settings.get("multi_latent_attention") and not runtime.transformer_engine:
             raise QuantizationError(
                 "with --tp, Megatron's own layers lose part of the gradient of latent attention's rotary key; "
@@ -73,10 +73,7 @@ class Trainer:
         """A recipe that does not fit the model or the format fails now, and not after training."""
         self.prepare()
         if format is not None:
-            for layer in layers(self.model):  # any scales will do for the check
-                kinds = layer.quantizers.calibrated_kinds
-                layer.quantizers.hold(**{f"{kind}_extent": torch.ones(2, device="cpu") for kind in kinds})
-            check(megatron_source(self.model).outline, format)
+            check_export(self.model, format)
             require_free(output / EXPORT)
         detach(self.model)
         settings = asdict(self.job) | {"recipe": self.job.recipe.to_dict(), "dataset": self.corpus.digest}
@@ -139,6 +136,14 @@ class Trainer:
         return global_mean(torch.stack(losses).mean())
 
 
+def check_export(model: list[Any], format: str) -> None:
+    """Of a prepared model that is yet to be calibrated. Any scales will do for the check."""
+    for layer in layers(model):
+        kinds = layer.quantizers.calibrated_kinds
+        layer.quantizers.hold(**{f"{kind}_extent": torch.ones(2, device="cpu") for kind in kinds})
+    check(megatron_source(model).outline, format)
+
+
 def _micro_batch_size(job: Job | PretrainedJob, layout: Layout, largest: int | None) -> int:
     """The largest that divides a rank's share, and leaves a microbatch for each pipeline stage if it can."""
     replicas = parallel_state.get_data_parallel_world_size()
@@ -149,7 +154,7 @@ def _micro_batch_size(job: Job | PretrainedJob, layout: Layout, largest: int | N
     return max(size for size in range(1, min(limit, share) + 1) if share % size == 0)
 
 
-def _check_layout(blueprint: Blueprint, seq_len: int, layout: Layout) -> None:
+def check_layout(blueprint: Blueprint, seq_len: int, layout: Layout) -> None:
     settings = blueprint.settings
     experts = settings.get("num_moe_experts")
     for flag, ranks, count, things in (

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import is_zipfile
 
 import torch
@@ -21,6 +21,14 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "
 """What lies beside the weights: configs, the tokenizer, chat templates, the model's own code and its licence."""
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.pt", "gptq_model*.safetensors")
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+
+
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    float_type: torch.dtype | None
 
 
 def locate(location: Location, weights: bool = True) -> Path:
@@ -72,12 +80,12 @@ class Checkpoint(Mapping[str, Tensor]):
         self.path = main
         index = _read_index(main) if main.suffix == ".json" else {}
         paths = [self.folder / name for name in dict.fromkeys(index.values())] or [main]
-        self._shapes = {path: _read_shapes(path) for path in paths}
+        self._headers = {path: _read_headers(path) for path in paths}
         self._files = {key: self.folder / name for key, name in index.items()} or dict.fromkeys(
-            self._shapes[main], main
+            self._headers[main], main
         )
         for key, path in self._files.items():
-            if key not in self._shapes[path]:
+            if key not in self._headers[path]:
                 raise QuantizationError(f"{path} lacks {key}, which {main.name} says it holds; copy both again.")
         # Parsing the header of a shard of experts takes longer than reading one of its tensors.
         self._open = lru_cache(8)(partial(safe_open, framework="pt", backend="pread"))
@@ -92,7 +100,22 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._files.get(key, self.path)
 
     def shape(self, key: str) -> tuple[int, ...]:
-        return self._shapes[self._files[key]][key]
+        return self._headers[self._files[key]][key].shape
+
+    def float_type(self, key: str) -> torch.dtype | None:
+        """The tensor's type, unless it holds integers."""
+        return self._headers[self._files[key]][key].float_type
+
+    def rows(self, key: str, rows: slice) -> Tensor:
+        """A copy of part of a tensor, such as a few of a stack of experts."""
+        if (path := self._files[key]).suffix != ".safetensors":
+            return self._unpickle(path)[key].detach()[rows].clone(memory_format=torch.contiguous_format)
+        with safe_open(path, "pt") as file:
+            return file.get_slice(key)[rows].clone()
+
+    def release(self) -> None:
+        """Unmap the pickle that was last read, whose pages count as resident memory."""
+        self._unpickle.cache_clear()
 
     def __getitem__(self, key: str) -> Tensor:
         """A copy. Pages that stayed mapped would count as resident memory, and could change under the tensor."""
@@ -125,14 +148,16 @@ def _read_index(path: Path) -> dict[str, str]:
     return index
 
 
-def _read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+def _read_headers(path: Path) -> dict[str, _Header]:
     if not path.is_file():
         raise QuantizationError(f"{path} is missing; copy the checkpoint again.")
     if path.suffix != ".safetensors":
-        return {key: tuple(tensor.shape) for key, tensor in _unpickle(path).items()}
+        tensors = _unpickle(path).items()
+        return {key: _Header(tuple(x.shape), x.dtype if x.is_floating_point() else None) for key, x in tensors}
     try:
-        with safe_open(path, "pt") as file:
-            return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
+        with safe_open(path, "pt", backend="pread") as file:
+            slices = ((key, file.get_slice(key)) for key in file.offset_keys())
+            return {key: _Header(tuple(x.get_shape()), _DTYPES.get(x.get_dtype())) for key, x in slices}
     except (SafetensorError, OSError) as error:
         raise QuantizationError(f"{path} is truncated or damaged ({error}); copy it again.") from error
 
