@@ -26,6 +26,13 @@ SMALL = {"num_hidden_layers": 2, "hidden_size": 64}
 def build(kind, dtype=torch.bfloat16):
     if kind == "gemma3":
         return transformers.AutoModelForCausalLM.from_config(transformers.Gemma3TextConfig(**GEMMA3), dtype=dtype)
+    if kind == "bloom":  # its layers return more than their hidden states
+        return transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=96)).to(dtype)
+    if kind == "gemma3n":  # its last layers take their keys and values from earlier ones
+        changes = {"num_hidden_layers": 4, "layer_types": GEMMA3["layer_types"] * 2, "num_kv_shared_layers": 2}
+        changes |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 32, "laurel_rank": 32}
+        config = transformers.Gemma3nTextConfig(**GEMMA3 | changes, activation_sparsity_pattern=[0.0] * 4)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     if kind == "gpt2":
         return tiny(kind, dtype, n_layer=2, n_embd=64)
     if kind == "tied":
@@ -88,6 +95,7 @@ def three_experts(monkeypatch):
         ("gpt2", INT4, "gptq", "gptq"),
         ("gpt_neox", INT4, "awq", "compressed-tensors"),
         ("gemma3", INT4, "gptq", "compressed-tensors"),
+        ("bloom", INT4, "gptq", "compressed-tensors"),
         ("mixtral", "nvfp4a16", "max", "compressed-tensors"),
         ("qwen2_moe", "fp8", "gptq", "compressed-tensors"),
     ],
@@ -224,6 +232,18 @@ def test_only_the_same_run_resumes(tmp_path):
     assert list(quantize_checkpoint(**run, progress=second_run)) == list(expected)
     assert steps == [1, 2]
     assert files(out) == files(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("kind", ["gemma3n", "qwen2_moe"])
+def test_resuming_layers_that_share_state_or_in_less_memory(kind, tmp_path):
+    source = save(kind, tmp_path / "source")
+    recipe, method = (Recipe.preset("fp8", only=["mlp"]), "max") if kind == "gemma3n" else (INT4, "mse")
+    with pytest.raises(KeyboardInterrupt):
+        quantize_checkpoint(source, recipe, tmp_path / "ours", SAMPLES, method=method, progress=stop_after_one_layer)
+    limit = None if kind == "gemma3n" else 1_200_000
+    quantize_checkpoint(source, recipe, tmp_path / "ours", SAMPLES, method=method, max_memory=limit)
+    in_memory(source, recipe, tmp_path / "theirs", method)
+    assert_same_export(tmp_path / "ours", tmp_path / "theirs")
 
 
 def change_weights(source, change):

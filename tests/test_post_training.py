@@ -164,7 +164,7 @@ import re, sys, torch
 from pathlib import Path
 from te_quant.huggingface.layerwise import quantize_checkpoint
 for source in map(Path, sys.argv[1:]):
-    quantize_checkpoint(source, "w4a16", source.with_suffix(".out"), torch.arange(64).view(2, 32), method="smoothquant", device="cpu")
+    quantize_checkpoint(source, "fp8", source.with_suffix(".out"), torch.arange(64).view(2, 32), device="cpu")
     print("peak", re.search(r"VmHWM:\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
 """
 
@@ -178,6 +178,7 @@ def test_peak_memory_stays_flat_with_ten_times_the_layers(tmp_path):
     torch.save(model.state_dict(), tmp_path / "pickled" / "pytorch_model.bin")
     (tmp_path / "pickled" / "model.safetensors").unlink()
     command = [sys.executable, "-c", PEAKS, *(tmp_path / name for name in ("few", "many", "pickled"))]
-    output = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stdout
+    variables = environment() | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # or glibc keeps what is freed, by chance
+    output = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout
     few, _, most = (1024 * int(peak) for peak in re.findall(r"peak (\d+)", output))
     assert most - few < (tmp_path / "many" / "model.safetensors").stat().st_size / 5

@@ -1,6 +1,6 @@
 """A model's decoder layers, and the calls that each would get, so that one can run without the others."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -80,6 +80,7 @@ class Recorder:
         self.states: list[Tensor] = []
         self.is_chain = bool(stack)
         self._last: Tensor | None = None
+        self._others: list[Any] = []
         self._wrap: Callable[[Tensor], Any] | None = None
 
     def __enter__(self) -> "Recorder":
@@ -96,6 +97,7 @@ class Recorder:
             given: dict[Any, Any] = dict(enumerate(args)) | kwargs
             slot = next((key for key, value in given.items() if isinstance(value, Tensor)), None)
             self.is_chain &= slot is not None and (index == 0 or given[slot] is self._last)
+            self.is_chain &= not any(value is other for value in given.values() for other in self._others)
             if not self.is_chain:
                 return self._overrides[index](*args, **kwargs)
             self.calls[index].append(_replayable(args, kwargs, slot))
@@ -112,10 +114,18 @@ class Recorder:
 
     def _learn(self, output: Any, hidden: Tensor) -> Any:
         first, *others = output if type(output) in (tuple, list) else [output]
-        self.is_chain &= isinstance(first, Tensor) and first.shape == hidden.shape and not any(map(_is_state, others))
+        self._others = [other for other in others if _is_attention_map(other)]
+        self.is_chain &= isinstance(first, Tensor) and first.shape == hidden.shape
+        self.is_chain &= sum(map(_is_state, others)) == len(self._others)
         self._last = first
         self._wrap = lambda hidden: hidden if isinstance(output, Tensor) else type(output)((hidden, *others))
         return output
+
+    @property
+    def shares_state(self) -> bool:
+        """Whether the layers are handed a dictionary, in which some leave keys and values for later ones."""
+        calls = (call for calls in self.calls for call in calls[:1])
+        return any(isinstance(x, MutableMapping) for call in calls for x in (*call.args, *call.kwargs.values()))
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
@@ -134,6 +144,11 @@ class Recorder:
         return (
             Block(layer, layers(layer), calls, self.states) for layer, calls in zip(self.stack, self.calls, strict=True)
         )
+
+
+def _is_attention_map(value: object) -> bool:
+    """BLOOM's layers return theirs whether or not anything asks for it."""
+    return isinstance(value, Tensor) and value.dim() == 4 and value.shape[2] == value.shape[3]
 
 
 def _is_state(value: object) -> bool:

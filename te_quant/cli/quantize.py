@@ -72,7 +72,7 @@ def quantize(
         if in_megatron:
             raise QuantizationError(f"{_flag(name)} does not apply through Megatron; leave it out.")
     tokens = None
-    if formats.is_calibrated or procedure.changes_weights:
+    if procedure.changes_weights or formats.is_calibrated:
         if dataset is None:
             raise QuantizationError(f"--recipe {recipe} with --method {method} calibrates on data; name a --dataset.")
         tokens = read_calibration(model, dataset, samples, seq_len, trust_remote_code)

@@ -79,9 +79,7 @@ class Unfinished:
 
     def _begin(self, settings: dict[str, Any], size: int) -> None:
         if self._records and not self.draft.exists():  # killed just after the export took its place
-            while self._records:
-                self._records.pop()
-                (self.folder / f"{self.finished}.json").unlink()
+            self.start_over()
         if not self._records:
             write_json(self.folder / _SETTINGS, settings)
             flush(self.folder / _SETTINGS)
@@ -105,6 +103,13 @@ class Unfinished:
                 f"{self.path} needs about {size / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free; "
                 "make room, or choose another output."
             )
+
+    def start_over(self) -> None:
+        while self._records:
+            record = self._records.pop()
+            (self.folder / f"{self.finished}.json").unlink()
+            for name in record["files"]:
+                (self.draft / name).unlink(missing_ok=True)
 
     def write(self, name: str, entries: Iterable[Entry]) -> None:
         """One shard of the layer at hand."""

@@ -154,9 +154,7 @@ class DividedLayer:
         if not self.method.changes_weights:
             choose_without_data(self.layers, self.method)
             return
-        batches = routed
-        if not isinstance(self.method, GPTQ):  # the others try things out on the first batch, which needs tokens
-            batches = sorted(routed, key=lambda batch: not batch.places(group).any())
+        batches = [batch for batch in routed if batch.places(group).any()] or routed[:1]
         calls: Any = [lambda module, batch: batch.run(module, group)[1]] * len(batches)
         kinds = [layer.quantizers.calibrated_kinds for layer in self.layers]
         for layer in self.layers if set(group) <= set(self._idle) else ():
@@ -175,8 +173,9 @@ class DividedLayer:
 
     def _add(self, group: range, outputs: Outputs) -> None:
         for batch, total in outputs:
-            rows, output = batch.run(self.module, group)
-            total.index_put_((rows,), output.float(), accumulate=True)
+            if batch.places(group).any():
+                rows, output = batch.run(self.module, group)
+                total.index_put_((rows,), output.float(), accumulate=True)
 
     @contextmanager
     def _only(self, group: range, weights: AbstractContextManager[None] | None = None) -> Iterator[None]:

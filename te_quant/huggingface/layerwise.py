@@ -63,7 +63,7 @@ def quantize_checkpoint(
     if not needs_data(recipe, method):
         samples = None
     elif samples is None:
-        what = method.name if method.changes_weights else "the recipe's calibrated scales"
+        what = method.name if method.changes_weights else "a recipe with calibrated scales"
         raise QuantizationError(f"{what} cannot do without data; pass samples, a tensor of token ids.")
     shell = Shell(model, _device(device), trust_remote_code=trust_remote_code)
     if path.is_relative_to(shell.checkpoint.folder.resolve()):
@@ -83,6 +83,8 @@ def quantize_checkpoint(
         if batches and parts.layers_of(shell.outside):  # a layer that the data cannot reach fails now
             with shell.loaded(shell.outside):
                 _calibrate_outside(parts, recorder, batches[:1], method)
+        if recorder.shares_state:  # what the finished layers left there is gone
+            run.start_over()
         run.restore(recorder.states)
         progress(Step(run.finished, len(sizes)))
         for block, size in list(zip(recorder.blocks(), sizes, strict=True))[run.finished :]:

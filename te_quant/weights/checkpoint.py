@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache, partial
-from os import PathLike
+from os import SEEK_CUR, PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import is_zipfile
@@ -107,11 +107,22 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._headers[self._files[key]][key].float_type
 
     def rows(self, key: str, rows: slice) -> Tensor:
-        """A copy of part of a tensor, such as a few of a stack of experts."""
+        """A copy of part of a tensor of floats, such as a few of a stack of experts.
+
+        The safetensors library would read all of the tensor for that, or map all of the file.
+        """
         if (path := self._files[key]).suffix != ".safetensors":
             return self._unpickle(path)[key].detach()[rows].clone(memory_format=torch.contiguous_format)
-        with safe_open(path, "pt") as file:
-            return file.get_slice(key)[rows].clone()
+        count, *shape = self.shape(key)
+        start, stop, _ = rows.indices(count)
+        part = torch.empty((stop - start, *shape), dtype=self.float_type(key), device="meta")
+        data = bytearray(part.nbytes)
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            file.seek(header[key]["data_offsets"][0] + start * part[0].nbytes, SEEK_CUR)
+            if file.readinto(data) < len(data):
+                raise QuantizationError(f"{path} is truncated; copy it again.")
+        return torch.frombuffer(data, dtype=part.dtype).view(part.shape)
 
     def release(self) -> None:
         """Unmap the pickle that was last read, whose pages count as resident memory."""
