@@ -4,9 +4,12 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 
 # Tests put one release at a time on the path. Without its compiled parts, each is a few megabytes of Python.
 RELEASES := $(addprefix .venv/releases/, \
-	$(addprefix transformer-engine-, 1.13.0 2.9.0 2.10.0 2.21.0 2.22.0) megatron-core-0.21.0)
+	$(addprefix transformer-engine-, 1.13.0 2.9.0 2.10.0 2.21.0 2.22.0) megatron-core-0.21.0 \
+	deepspeed-0.18.9 deepspeed-0.20.4)
+TE_RELEASES := 1.9.0.post1 1.10.0 1.11.0 1.12.0 1.13.0 2.1.0 2.2.0 2.3.0 2.4.0 2.5.0 2.6.0.post1 2.7.0 2.8.0 2.9.0 \
+	2.10.0 2.11.0 2.12.0 2.13.0 2.14.1 2.15.0 2.16.1 2.17.1 2.18.0 2.19.0 2.20.2 2.21.0 2.22.0
 
-.PHONY: demo test test-gpu
+.PHONY: demo test test-gpu test-releases
 
 demo: .venv/demo-ready
 	$(BIN)/te-quant train
@@ -17,10 +20,16 @@ test: .venv/test-ready $(RELEASES)
 	$(BIN)/mypy
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
+# Slow: the layer tests on every supported release of Transformer Engine.
+test-releases: .venv/test-ready $(addprefix .venv/releases/transformer-engine-, $(TE_RELEASES))
+	TE_RELEASES="$(TE_RELEASES)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 tests/test_suites.py::test_transformer_engine
+
 # In the active environment, which must have Transformer Engine, Megatron-Core 0.21 and pytest. One card is enough.
 test-gpu:
 	$(PYTHON) -m pytest tests/te
 	$(PYTHON) -m pytest tests/test_kernels.py tests/test_api.py tests/test_examples.py
+	$(PYTHON) -m pytest tests/test_transformers_layers.py tests/test_offload.py tests/test_low_memory.py tests/test_trainer.py
+	$(PYTHON) -m tests.support.launch 2 -m pytest -x tests/sharded -k 'not zero'
 	$(PYTHON) -m tests.support.launch 1 -m pytest -rP tests/ranks
 	$(PYTHON) -m tests.support.launch 2 -m pytest -x tests/ranks
 
@@ -35,6 +44,11 @@ test-gpu:
 .venv/test-ready: .venv/demo-ready
 	$(PIP) -c constraints.txt --editable ".[megatron,test]"
 	touch $@
+
+# DeepSpeed comes as source, and compiles nothing until it is asked to.
+.venv/releases/deepspeed-%: | .venv/test-ready
+	DS_ACCELERATOR=cpu $(PIP) --no-deps --target $@.partial --upgrade deepspeed==$*
+	mv $@.partial $@
 
 .venv/releases/%: | .venv/demo-ready
 	$(PIP) --no-deps --only-binary :all: --python-version 3.12 --ignore-requires-python --target $@.partial --upgrade \

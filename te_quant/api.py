@@ -1,13 +1,14 @@
 """The public verbs."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from te_quant.calibration import ForwardLoop, calibrate_model
-from te_quant.compression import pack_model, require_unpacked
+from te_quant.compression import pack_model, packed_as_layers, require_unpacked
 from te_quant.errors import QuantizationError
 from te_quant.export import write_export
 from te_quant.export.one_weight import pack_weight
@@ -15,6 +16,7 @@ from te_quant.export.shards import SHARD_SIZE
 from te_quant.export.tensors import tensors
 from te_quant.formats import Format
 from te_quant.formats.reference import Matrices
+from te_quant.huggingface.saving import save_under_own_keys
 from te_quant.huggingface.source import huggingface_source, with_files
 from te_quant.megatron.checkpoint import attach_with_checkpointing
 from te_quant.megatron.serving import megatron_source
@@ -54,6 +56,7 @@ def prepare(model: M, recipe: Recipe | str) -> M:
     """
     require_unpacked(model)
     attach_with_checkpointing(model, Recipe.of(recipe))
+    save_under_own_keys(model)
     return model
 
 
@@ -68,7 +71,8 @@ def calibrate(
     method = Method.of(method)
     if forward_loop is not None and not callable(forward_loop):
         raise QuantizationError(f"forward_loop must be a function of the model, not {type(forward_loop).__name__}.")
-    calibrate_model(model, forward_loop, method, optimizer)
+    with packed_as_layers(model, method):
+        calibrate_model(model, forward_loop, method, optimizer)
     return model
 
 
@@ -147,6 +151,17 @@ def load(
     from te_quant.huggingface.loading import load_model
 
     return load_model(path, device, dtype, trust_remote_code)
+
+
+def init_quantized_weights(recipe: Recipe | str, *, gpu_share: float = 0.8) -> AbstractContextManager[object]:
+    """A context in which this thread's `from_pretrained` gives a compressed model, and never holds the unquantized one.
+
+    Unless it is given a `device_map` or `max_memory`, it fills `gpu_share` of each GPU's free memory, then the CPU's.
+    If the recipe has calibrated input scales, call `calibrate` next.
+    """
+    from te_quant.huggingface.low_memory import loading_packed
+
+    return loading_packed(Recipe.of(recipe), gpu_share)
 
 
 def fake_quantize(x: Tensor, format: Format | str) -> Tensor:

@@ -12,6 +12,7 @@ from te_quant.patches.fused_experts import run_experts
 from te_quant.patches.layer import quantize_activation
 from te_quant.quantizer import Quantizers
 from te_quant.structure import Model, is_a, modules
+from te_quant.weights.offload import forward_name
 
 
 class Piece(nn.Module):
@@ -60,6 +61,8 @@ class PackedGemm(nn.Module):
 
     def grouped(self, x: Tensor, counts: Tensor, biases: Tensor | None) -> Tensor:
         """For rows that are sorted by expert, with this many for each."""
+        if self.quantizers.switches.observer is not None:
+            self.quantizers.switches.observer.count(counts)
         outputs = [
             _multiply(self.matrices[expert], rows, None if biases is None else biases[expert])
             for expert, rows in enumerate(self._quantize("input", x).split(counts.tolist()))
@@ -68,7 +71,9 @@ class PackedGemm(nn.Module):
         return self._quantize("output", torch.cat(outputs))
 
     def _quantize(self, kind: str, x: Tensor) -> Tensor:
-        return quantize_activation(self.quantizers, kind, x) if kind in self.quantizers.formats else x
+        quantizers = self.quantizers
+        idle = kind not in quantizers.formats and quantizers.switches.observer is None
+        return x if idle else quantize_activation(quantizers, kind, x)
 
     @classmethod
     def __torch_function__(
@@ -120,7 +125,7 @@ def install(module: nn.Module, parameter: str, gemm: PackedGemm) -> None:
     del module._parameters[parameter]
     module.add_module(parameter, gemm.train(module.training))
     if len(gemm.shape) == 3:
-        vars(module)["forward"] = _ExpertsForward(module)
+        vars(module)[forward_name(module)] = _ExpertsForward(module)
 
 
 def forbid_save_pretrained(model: Model) -> None:

@@ -16,6 +16,7 @@ from te_quant.quantizer import Quantizers
 from te_quant.recipe import Formats, Recipe
 from te_quant.selection import Selection, unmatched
 from te_quant.structure import Model, Place, Ranks, chunks, megatron_ranks, modules, unwrap
+from te_quant.weights.offload import TIES, note_ties
 
 RECIPE = "_te_quant_recipe"
 LEFT_OUT = "_te_quant_left_out"
@@ -35,10 +36,23 @@ FUSED = (
 
 def attach(model: Model, recipe: Recipe) -> None:
     """Check everything on every rank, and only then change the model."""
+    chosen, left_out = plan(model, recipe)
+    note_ties(gemm_places(model))
+    for layer in chosen:
+        layer.attach()
+        move_probabilities(layer)
+    for place, reason in left_out.items():
+        vars(place.module).setdefault(LEFT_OUT, {})[place.gemm] = reason
+    for chunk in chunks(model):
+        vars(unwrap(chunk))[RECIPE] = recipe
+
+
+def plan(model: Model, recipe: Recipe) -> tuple[list[Layer], dict[Place, str]]:
+    """The layers that the recipe selects, not yet attached, and why the others are left out."""
     ranks = megatron_ranks(model) or Ranks()
     places, selection = gemm_places(model), Selection(recipe)
     with together(ranks.all):
-        chosen, left_out = _plan(places, selection)
+        chosen, left_out = _choose(places, selection)
     facts = [
         *selection.used.values(),
         any(not isinstance(layer, Attention) for layer in chosen),
@@ -55,21 +69,15 @@ def attach(model: Model, recipe: Recipe) -> None:
         raise QuantizationError("the recipe selects no layer of this model; check its only and skip patterns.")
 
     link_fused(chosen)
-    for layer in chosen:
-        layer.attach()
-        move_probabilities(layer)
-    for place, reason in left_out.items():
-        vars(place.module).setdefault(LEFT_OUT, {})[place.gemm] = reason
-    for chunk in chunks(model):
-        vars(unwrap(chunk))[RECIPE] = recipe
+    return chosen, left_out
 
 
 def detach(model: Model) -> None:
     for layer in layers(model):
         layer.detach()
     for module in modules(model):
-        vars(module).pop(RECIPE, None)
-        vars(module).pop(LEFT_OUT, None)
+        for note in (RECIPE, LEFT_OUT, TIES):
+            vars(module).pop(note, None)
         if ATTACHMENT in vars(module):
             vars(module).pop(ATTACHMENT).undo()
 
@@ -82,7 +90,7 @@ def prepared_layers(model: Model) -> list[Layer]:
     return found
 
 
-def _plan(places: list[Place], selection: Selection) -> tuple[list[Layer], dict[Place, str]]:
+def _choose(places: list[Place], selection: Selection) -> tuple[list[Layer], dict[Place, str]]:
     chosen: list[Layer] = []
     left_out: dict[Place, str] = {}
     for place in places:

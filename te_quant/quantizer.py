@@ -1,6 +1,6 @@
 """One layer's quantizers: its formats, the scales that it holds, and its switches."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
@@ -30,9 +30,12 @@ class Site:
         """The ranks that hold other parts of this tensor, or with `per_row` other parts of its rows."""
         return ()
 
-    def fused_weights(self) -> Iterable[Matrices]:
-        """Other layers' weights that are served in one GEMM with this one's, under one tensor scale."""
-        return ()
+    def device(self) -> torch.device | None:
+        """Where the layer computes, if that is known."""
+        return None
+
+    def measure_fused(self, into: Tensor) -> None:
+        """Widen an extent to the other layers' weights that are served in one GEMM with this one's."""
 
     def weights_changed(self) -> None:
         """Drop whatever was derived from the weights."""
@@ -117,6 +120,7 @@ class Quantizers(nn.Module):
         for name in CHOSEN:
             self.register_buffer(name, None)
         self._checked: dict[str, Tensor] = {}
+        self._signature: tuple[object, ...] | None = None
 
     def extra_repr(self) -> str:
         return "; ".join(f"{kind}: {format}" for kind, format in self.formats.items())
@@ -145,6 +149,13 @@ class Quantizers(nn.Module):
             extent = self._buffers[f"{kind}_extent"] = self._checked[kind] = _normal(extent, device)
         return extent
 
+    def input_signature(self) -> tuple[object, ...]:
+        """Equal for quantizers that make the same of an input. Only a first use reads the device."""
+        if self._signature is None:
+            extent = self._buffers.get("input_extent")
+            self._signature = self.formats["input"], None if extent is None else extent.tolist()
+        return self._signature
+
     def extent(self, kind: str) -> Tensor | None:
         """The calibrated extent of an activation, if there is one. This reads the device."""
         extent = self._buffers.get(f"{kind}_extent")
@@ -156,8 +167,7 @@ class Quantizers(nn.Module):
         if format.has_tensor_scale:
             whole = measure(x)
             if kind == "weight":
-                for other in self.site.fused_weights():
-                    measure(other, into=whole)
+                self.site.measure_fused(whole)
             return reduce_max(whole, self.site.groups(kind, per_row=False)), None
         if format.granularity in ("row", "token") and (groups := self.site.groups(kind, per_row=True)):
             return None, reduce_max(measure(x, per_row=True), groups)
@@ -193,6 +203,7 @@ class Quantizers(nn.Module):
     def hold(self, **tensors: Tensor | None) -> None:
         """Set held extents by their buffers' names. None lets one go."""
         self._checked.clear()
+        self._signature = None
         for name, tensor in tensors.items():
             current = self._buffers.get(name)
             shape = self.site.chosen_shapes().get(name) if name in CHOSEN or current is None else current.shape
@@ -227,7 +238,7 @@ class Quantizers(nn.Module):
         held: dict[str, Tensor | None] = dict.fromkeys(self._buffers) if device else {}
         for name, tensor in incoming.items():
             if name in self._buffers:
-                held[name] = tensor.to(device)
+                held[name] = tensor.to(device or self.site.device())
             else:
                 unexpected.append(prefix + name)
         try:
@@ -248,6 +259,8 @@ class Switches:
     reused: QuantizedWeight | None = None
     reused_identity: tuple[int, int | None] | None = None
     weights_loading_on: torch.device | None = None
+    offered_input: dict[str, Any] | None = None
+    """What a fused layer has made of the input that this one is about to get."""
     path: str | None = None
     """What ran the layer's last GEMM."""
 

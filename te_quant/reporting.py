@@ -102,7 +102,8 @@ def build_report(model: Model) -> Report:
     rows = []
     for place in gemm_places(model):
         if layer := quantized.get((place.module, place.gemm)):
-            rows.append(_describe(place.label, layer))
+            with layer.readable():
+                rows.append(_describe(place.label, layer))
         elif reason := vars(place.module).get(LEFT_OUT, {}).get(place.gemm):
             rows.append(LayerReport(place.label, left_out=reason))
     return Report(rows)

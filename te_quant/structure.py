@@ -23,7 +23,9 @@ ROLES = {
     "attention": re.compile(r"attn|attention"),
     "mlp": re.compile(r"(^|[._])(mlp|ffn|moe|feed_forward|experts)(\.|$)"),
 }
+FSDP_MARK = "_is_fsdp_managed_module"
 _WRAPPERS = {
+    "deepspeed.DeepSpeedEngine",
     "megatron._BaseDataParallel",
     "megatron.Float16Module",
     "torch.CheckpointWrapper",
@@ -67,6 +69,11 @@ def unwrap(module: nn.Module) -> nn.Module:
     while is_a(module, *_WRAPPERS):
         module = next(module.children())
     return module
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP or ZeRO-3 divides the module's own parameters among data-parallel ranks."""
+    return FSDP_MARK in vars(module) or any(hasattr(parameter, "ds_id") for parameter in module._parameters.values())
 
 
 class Experts(NamedTuple):
@@ -198,6 +205,8 @@ def ranks(model: Model) -> Ranks:
     if (found := megatron_ranks(model)) is not None:
         return found
     everything: list[Any] = modules(model)
+    if any(map(is_sharded, everything)):  # even a lone rank must not cut a pass short, whose hooks release weights
+        return Ranks([dist.group.WORLD])  # type: ignore[list-item]
     data = [module.process_group for module in everything if is_a(module, "torch.DistributedDataParallel")]
     tensor = [vars(module).get("tp_group") for module in everything]
     return Ranks(spanning(*dict.fromkeys(tensor + data)) if data else spanning(dist.group.WORLD))

@@ -6,16 +6,18 @@ from typing import Any
 
 from te_quant.preparation import prepared_layers
 from te_quant.structure import Model, chunks, is_a
+from te_quant.weights.whereabouts import comes_and_goes
 
 
 @contextmanager
 def reuse_weights(model: Model) -> Iterator[None]:
     """A context in which weights are taken not to change, so each is quantized once.
 
-    Put it around one step's microbatches, and leave it before the optimizer steps.
+    Put it around one step's microbatches, and leave it before the optimizer steps. Offloaded and sharded
+    weights are still quantized at each use, because a copy would take the memory that they are meant to save.
     """
     layers = prepared_layers(model)
-    outermost = [layer.switches for layer in layers if not layer.switches.reusing]
+    outermost = [layer.switches for layer in layers if not (layer.switches.reusing or comes_and_goes(layer.module))]
     # Unless it overlaps its reduction, Megatron's DDP does nothing with a gradient that is in `main_grad`.
     wrappers: list[Any] = chunks(model)
     hooks = not all(

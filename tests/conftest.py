@@ -14,7 +14,7 @@ if not GPU:
 
 def pytest_ignore_collect(collection_path, config):
     """These folders change their whole process, so they run only when named. test_suites.py starts them."""
-    if collection_path.parent == Path(__file__).parent and collection_path.name in ("te", "ranks"):
+    if collection_path.parent == Path(__file__).parent and collection_path.name in ("te", "ranks", "sharded"):
         return not any(Path(arg.split("::")[0]).resolve().is_relative_to(collection_path) for arg in config.args)
     return None
 

@@ -1,5 +1,7 @@
 """Starts the suites that need a process of their own for each library release, or several ranks."""
 
+import os
+
 import pytest
 
 from tests.support.launch import run
@@ -10,7 +12,7 @@ PYTEST = "-m", "pytest", "-p", "no:cacheprovider"
 pytestmark = pytest.mark.skipif(GPU, reason="on a GPU, `make test-gpu` runs them on the installed libraries")
 
 
-@pytest.mark.parametrize("release", ["1.13.0", "2.9.0", "2.10.0", "2.22.0"])
+@pytest.mark.parametrize("release", os.environ.get("TE_RELEASES", "1.13.0 2.9.0 2.10.0 2.22.0").split())
 def test_transformer_engine(release):
     print(run([*PYTEST, "tests/te"], releases=[f"transformer-engine-{release}"]))
 
@@ -23,3 +25,8 @@ def test_transformer_engine(release):
 )
 def test_parallel_layouts(releases, ranks):
     print(run([*PYTEST, "-x", "tests/ranks"], ranks, releases))
+
+
+@pytest.mark.parametrize(("release", "tests"), [("0.20.4", "fsdp or ddp or zero"), ("0.18.9", "zero and training")])
+def test_sharded_models(release, tests):
+    print(run([*PYTEST, "-x", "tests/sharded", "-k", tests], 2, [f"deepspeed-{release}"]))

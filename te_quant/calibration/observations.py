@@ -128,11 +128,14 @@ class LayerObserver:
         self._tokens = counts.clone() if self._tokens is None else self._tokens + counts.to(self._tokens.device)
 
     def see_weights(self) -> None:
-        weights = self.layer.weights() if "weight" in self._kinds else None
-        if isinstance(weights, Tensor) and not weights.is_meta:
-            self.see("weight", weights)
-        elif isinstance(weights, list) and not weights[0].is_meta:
-            self.observations.get(self.layer, "weight", weights[0].device).copy_(measure(weights).amax((0, 1, 2)))
+        if "weight" not in self._kinds:
+            return
+        with self.layer.readable():
+            weights = self.layer.weights()
+            if isinstance(weights, Tensor) and not weights.is_meta:
+                self.see("weight", weights)
+            elif isinstance(weights, list) and not weights[0].is_meta:
+                self.observations.get(self.layer, "weight", weights[0].device).copy_(measure(weights).amax((0, 1, 2)))
 
     def flush(self) -> None:
         """Enter into the table what was counted on the side."""

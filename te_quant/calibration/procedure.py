@@ -19,6 +19,7 @@ from te_quant.preparation import prepared_layers
 from te_quant.quantizer import CHOSEN
 from te_quant.structure import Model, Ranks, chunks, modules, ranks
 from te_quant.switching import reuse_weights
+from te_quant.weights.access import runnable
 from te_quant.weights.masters import master_refresher
 
 ForwardLoop = Callable[[Any], object]
@@ -94,7 +95,7 @@ def _calibrating(model: Model, layers: Sequence[Layer], method: Method) -> Itera
             if method.changes_weights or isinstance(method, MSE):  # the others leave an earlier method's result
                 layer.quantizers.hold(**dict.fromkeys(CHOSEN))
                 layer.outcome = Outcome()
-        with torch.no_grad():
+        with torch.no_grad(), runnable(model):
             yield
     except BaseException:
         for layer, (held, outcome, _) in zip(layers, before, strict=True):

@@ -14,7 +14,7 @@ from te_quant.weights import weight_access
 
 def read_rows(layer: Layer, experts: slice = slice(None)) -> Tensor:
     """As float32 [matrix, out, in]. A row-parallel layer's ranks must all call it."""
-    with weight_access(layer.module):
+    with weight_access(layer.module, write=False):
         return gather_columns(torch.stack(layer.matrices()[experts]), layer.groups("weight", per_row=True)).float()
 
 
@@ -24,7 +24,7 @@ def whole_width(layer: Layer) -> int:
 
 def whole_extents(layer: Layer) -> Tensor | None:
     """Of each matrix, over its ranks and its fused layers, if the format has a scale for that."""
-    with weight_access(layer.module):
+    with weight_access(layer.module, write=False):
         weight = layer.quantizers.weight(layer.weights())  # type: ignore[arg-type]
     return None if weight is None else weight.whole
 

@@ -1,7 +1,6 @@
 """A model's tensors under the names of its checkpoint, where experts and some fused layers lie apart."""
 
 from collections.abc import Iterator
-from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,6 +13,7 @@ from te_quant.packed_layers import Piece
 from te_quant.patches.fused_experts import FusedExperts
 from te_quant.selection import special_kind
 from te_quant.structure import Place, is_a, walk
+from te_quant.weights.whereabouts import shape_of
 
 _KNOWN: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 """What transformers has said of each model's keys. Asking takes longer than packing a weight."""
@@ -42,13 +42,23 @@ def matrices(model: nn.Module) -> Iterator[Matrix]:
         module = place.module
         if vars(module).keys() >= {"has_gate", "is_transposed"} and hasattr(module, "down_proj"):
             for gemm in FusedExperts.gemms(module):
-                count, *shape = getattr(module, gemm).shape
+                count, *shape = shape_of(getattr(module, gemm))
                 yield Matrix(place, gemm, tuple(shape[:: -1 if module.is_transposed else 1]), range(count), "linear")
-        elif len(shape := getattr(getattr(module, "weight", None), "shape", ())) == 2 and not isinstance(module, Piece):
+        elif len(shape := _weight_shape(module)) == 2 and not isinstance(module, Piece):
             kind = {"an embedding": "embedding", "a router": "router"}.get(special_kind(place) or "", "linear")
             if is_a(module, "transformers.Conv1D"):
                 shape, kind = shape[::-1], "conv1d"
             yield Matrix(place, "weight", tuple(shape), range(0), kind)
+
+
+def own_class(model: nn.Module) -> type:
+    """Not the one that FSDP2 derives from it."""
+    return next(cls for cls in type(model).__mro__ if not hasattr(cls, "reshard"))
+
+
+def _weight_shape(module: nn.Module) -> Any:
+    weight = getattr(module, "weight", None)
+    return shape_of(weight) if hasattr(weight, "shape") else ()
 
 
 class Names:
@@ -63,7 +73,8 @@ class Names:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import PrefixChange
 
-        saver: Any = copy(self.model)
+        saver: Any = object.__new__(own_class(self.model))
+        vars(saver).update(vars(self.model))
         conversions = get_model_conversion_mapping(saver, add_legacy=False)
         saver._weight_conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
         return saver

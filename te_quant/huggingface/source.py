@@ -1,7 +1,7 @@
 """A model of transformers, prepared or packed, as the source of an export."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike
@@ -23,7 +23,7 @@ from te_quant.export.source import (
 )
 from te_quant.formats.encoded import Encoded
 from te_quant.huggingface.kv_cache import QuantizedCache
-from te_quant.huggingface.names import Matrix, Names, each_expert, matrices
+from te_quant.huggingface.names import Matrix, Names, each_expert, matrices, own_class
 from te_quant.packed_layers import PackedGemm
 from te_quant.patches.layer import Layer, layers
 from te_quant.preparation import prepared_layers
@@ -32,6 +32,9 @@ from te_quant.recipe import Formats
 from te_quant.structure import Model, Place, chunks, is_a, ranks, unwrap, walk
 from te_quant.weights import weight_access
 from te_quant.weights.checkpoint import locate
+from te_quant.weights.fsdp import reshard, shards
+from te_quant.weights.offload import note_ties
+from te_quant.weights.whereabouts import identity
 
 
 def huggingface_source(model: Model) -> Source:
@@ -65,8 +68,10 @@ def with_files(source: Source, model: Model, origin: Any) -> Source:
 
 class _Reader:
     def __init__(self, model: Any) -> None:
+        note_ties(walk(model))
+        reshard(list(model.modules()))
         self.model, self.names, self.matrices = model, Names(model), list(matrices(model))
-        self.layers = {(layer.module, layer.place.gemm or "weight"): layer for layer in layers(model)}
+        self.layers = {(layer.module, layer.parameter): layer for layer in layers(model)}
         if not any(isinstance(module, PackedGemm | QuantizedCache) for module in model.modules()):
             prepared_layers(model)
         for layer in self.layers.keys() - {(matrix.place.module, matrix.parameter) for matrix in self.matrices}:
@@ -87,6 +92,8 @@ class _Reader:
                 f"{matrix.key}: it was loaded with sorted columns or several formats, which no export can hold; "
                 "quantize the original model."
             )
+        for kind in gemm.quantizers.calibrated_kinds:
+            gemm.quantizers.calibrated_extent(kind, gemm.device)
         return Formats(weights=pieces[0].weight.format, inputs=formats.get("input"), outputs=formats.get("output"))
 
     def outline(self) -> Outline:
@@ -109,12 +116,12 @@ class _Reader:
 
     def _config(self) -> dict[str, Any]:
         weights = [matrix.weight for matrix in self.quantized.values()] or list(self.model.parameters())
-        config = {"dtype": str(weights[0].dtype).removeprefix("torch.")}
+        casts = [shard.record.mp_policy.param_dtype for shard in shards(list(self.model.modules()))]
+        config = {"dtype": str(next(filter(None, casts), weights[0].dtype)).removeprefix("torch.")}
         if not is_a(self.model, "transformers.PreTrainedModel"):
             return config
-        config = (
-            json.loads(self.model.config.to_json_string()) | config | {"architectures": [type(self.model).__name__]}
-        )
+        architecture = own_class(self.model).__name__
+        config = json.loads(self.model.config.to_json_string()) | config | {"architectures": [architecture]}
         tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
         if not self.quantized.keys().isdisjoint([*tied, *tied.values()]):
             for part in (config, config.get("text_config", {})):
@@ -122,7 +129,7 @@ class _Reader:
         return config
 
     def entries(self) -> Iterator[Entry]:
-        written: set[int] = set()
+        written: set[Hashable] = set()
         for place in walk(self.model):
             if isinstance(place.module, QuantizedCache):
                 assert place.parent is not None
@@ -130,7 +137,7 @@ class _Reader:
             elif not any(isinstance(around.module, _OURS) for around in (place, *place.ancestors())):
                 yield from self._entries_of(place, written)
 
-    def _entries_of(self, place: Place, written: set[int]) -> list[Entry]:
+    def _entries_of(self, place: Place, written: set[Hashable]) -> list[Entry]:
         """A list, so that `weight_access` and its lack of grad end before the caller's code runs."""
         module, entries = place.module, []
         packed = {name: child for name, child in module._modules.items() if isinstance(child, PackedGemm)}
@@ -138,13 +145,14 @@ class _Reader:
             name: value for name, value in module._buffers.items() if name not in module._non_persistent_buffers_set
         }
         own = [name for name, value in {**packed, **module._parameters, **buffers}.items() if value is not None]
-        with weight_access(module) if own else nullcontext():
+        identities = {name: identity(module, name) for name in own}
+        with weight_access(module, write=False, recurse=False) if own else nullcontext():
             for name in own:
                 key, tensor = f"{place.name}.{name}".lstrip("."), getattr(module, name)
                 if key in self.quantized:
                     entries += self._quantized_entries(self.quantized[key])
-                elif id(tensor) not in written:
-                    written.add(id(tensor))
+                elif identities[name] not in written:
+                    written.add(identities[name])
                     entries += self.names.tensors(key, tensor.detach()).items()
         return entries
 

@@ -11,7 +11,10 @@ from te_quant.patches.te_layernorm_mlp import TELayerNormMLP
 from te_quant.patches.te_linear import TELinear
 from te_quant.patches.te_releases import is_grouped_tensor
 from te_quant.patches.torch_layers import Conv1D, Embedding, Router, TorchLinear
-from te_quant.structure import Model, Place, is_a, walk
+from te_quant.structure import Model, Place, is_a, is_sharded, walk
+from te_quant.weights.fsdp import shards
+from te_quant.weights.offload import offload_hook
+from te_quant.weights.whereabouts import shape_of
 
 FAMILIES: tuple[type[Layer], ...] = (
     TELinear,
@@ -58,7 +61,7 @@ def gemm_places(model: Model) -> list[Place]:
 
 
 def has_matrix(module: nn.Module) -> bool:
-    return any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
+    return any(len(shape_of(parameter)) > 1 for parameter in module.parameters(recurse=False))
 
 
 def bypass(place: Place) -> str | None:
@@ -69,6 +72,8 @@ def bypass(place: Place) -> str | None:
                 return reason
         if getattr(around.module, "_with_fused_impl", False):
             return _OP_FUSER
+        if getattr(offload_hook(around.module), "place_submodules", False):
+            return "accelerate brings in its weights with a whole block's; dispatch without preload_module_classes"
     config = getattr(place.module, "config", None)
     if place.inside("megatron.MoELayer") and getattr(config, "moe_megakernel_backend", None):
         return "the MoE megakernel bypasses its forward pass; turn moe_megakernel_backend off"
@@ -78,17 +83,18 @@ def bypass(place: Place) -> str | None:
         return "absorbed MLA reads its weight directly; use unabsorbed MLA"
     if place.leaf == "linear_q_up_proj" and getattr(config, "use_fused_mla_q_uproj", False):
         return "the fused MLA up-projection reads its weight directly; turn use_fused_mla_q_uproj off"
-    if family_of(place.module) is None:
+    if (family := family_of(place.module)) is None:
         fused_experts = place.has_role("experts")
         return (
             f"{type(place.module).__name__} holds its experts in a layout of its own; use linear layers"
             if fused_experts
             else None
         )
+    by_fsdp = {shard.record.sharded_param for shard in shards([place.module]) if not shard.record.is_dtensor}
     for weight in place.module.parameters(recurse=False):
-        plain = type(weight) in (nn.Parameter, Tensor) or is_grouped_tensor(weight)
+        plain = type(weight) in (nn.Parameter, Tensor) or is_grouped_tensor(weight) or weight in by_fsdp
         if not plain and not getattr(place.module, "primary_weights_in_fp8", False):
             return f"its parameters are of type {type(weight).__name__}, and only plain ones are supported"
-        if hasattr(weight, "ds_id") or getattr(weight, "is_gtp_weight_remat", False):
+        if (is_sharded(place.module) and not family.shardable) or getattr(weight, "is_gtp_weight_remat", False):
             return "its parameters are sharded over data-parallel ranks, which is not supported"
     return None

@@ -11,12 +11,15 @@ from te_quant.patches.layer import Layer, quantize_activation
 from te_quant.patches.stand_in import stand_in
 from te_quant.quantizer import Quantizers
 from te_quant.structure import Experts, Place
+from te_quant.weights.whereabouts import whole_or_meta
 
 Multiply = Callable[[str, Tensor, Tensor], Tensor]
 """Takes a GEMM's name, its input rows sorted by expert, and each expert's number of rows."""
 
 
 class FusedExperts(Layer):
+    shardable = True
+
     def __init__(self, place: Place, quantizers: Quantizers) -> None:
         super().__init__(place, quantizers)
         self.experts = Experts(0, self.module.num_experts, self.module.num_experts)
@@ -37,7 +40,7 @@ class FusedExperts(Layer):
         return list(getattr(self.module, f"{self.place.gemm}_bias")) if self.module.has_bias else []
 
     def _stack(self, gemm: str) -> Tensor:
-        weight = getattr(self.module, gemm)
+        weight = whole_or_meta(getattr(self.module, gemm))
         return weight.mT if self.module.is_transposed else weight
 
     def refusal(self) -> str | None:
@@ -64,12 +67,26 @@ class FusedExperts(Layer):
         return quantize_activation(quantizers, "output", torch.cat(outputs))
 
 
+class _Dispatch(torch.autograd.Function):
+    """Each token's row, once for each of its experts. The gradient of plain indexing would sort the indices again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, copies: int) -> Tensor:
+        ctx.order, ctx.copies = order, copies
+        return x.index_select(0, order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        by_token = torch.empty_like(grad).index_copy_(0, ctx.order, grad)
+        return by_token.unflatten(0, (-1, ctx.copies)).sum(1), None, None
+
+
 def run_experts(module: Any, multiply: Multiply, x: Tensor, chosen: Tensor, probabilities: Tensor) -> Tensor:
     """The module's forward pass, with `multiply` for its two GEMMs. Nothing here reads the device."""
     first, second = FusedExperts.gemms(module)
     experts, order = chosen.flatten().sort(stable=True)
     counts = experts.new_zeros(module.num_experts).index_add_(0, experts, torch.ones_like(experts))
-    hidden = multiply(first, x[order // chosen.shape[-1]], counts)
+    hidden = multiply(first, _Dispatch.apply(x, order, chosen.shape[-1]), counts)
     y = multiply(second, module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden), counts)
     if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y, experts)

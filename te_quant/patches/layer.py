@@ -1,6 +1,9 @@
 """What every layer family answers: which weights it has, how they are sharded, how its GEMM is reached."""
 
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -10,11 +13,14 @@ from torch.utils.hooks import RemovableHandle
 from te_quant.collectives import Groups, spanning
 from te_quant.errors import QuantizationError
 from te_quant.formats.reference import Matrices
-from te_quant.numerics import straight_through
+from te_quant.numerics import measure, straight_through
 from te_quant.patches.swap import Override, Swap
 from te_quant.quantizer import Quantizers, Site
 from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modules
-from te_quant.weights import wait_for_weights
+from te_quant.weights import wait_for_weights, weight_access
+from te_quant.weights.offload import forward_name
+from te_quant.weights.whereabouts import compute_device, is_away
+from te_quant.weights.zero import measure_partitioned
 
 CHILD = "te_quant"
 """The name of a layer's `Quantizers` among its submodules, and so in `state_dict`. TE has taken "quantizers".
@@ -39,6 +45,8 @@ class Layer(Site):
     """The activations that calibration checks, even where no scale is held for them."""
     patch: ClassVar[Callable[[], Swap[Any]] | None] = None
     """Gives the swap that `run` enters, if it enters one."""
+    shardable: ClassVar[bool] = False
+    """Whether it can say what shape its weights have while FSDP2 or ZeRO-3 has them in parts."""
 
     def __init__(self, place: Place, quantizers: Quantizers) -> None:
         self.place, self.module, self.name = place, place.module, place.label
@@ -50,6 +58,7 @@ class Layer(Site):
         self.split = self.find_split()
         self._overrides: list[Override] = []
         self._tripwire: RemovableHandle | None = None
+        self._loaded: set[str] = set()
         quantizers.site = self
 
     # What a family says
@@ -103,6 +112,11 @@ class Layer(Site):
         return [] if weights is None else [weights] if isinstance(weights, Tensor) else list(weights)
 
     @property
+    def parameter(self) -> str:
+        """The name of the weight in a module of PyTorch or transformers."""
+        return self.place.gemm or "weight"
+
+    @property
     def is_gated(self) -> bool:
         """Whether this rank's rows are those of a gate projection, followed by those of an up projection."""
         config = getattr(self.module, "config", None)
@@ -119,10 +133,18 @@ class Layer(Site):
         context = megatron_group(around, "cp") if is_from(self.module, "megatron") else None
         return spanning(self.tp_group(), context)
 
-    def fused_weights(self) -> Iterator[Matrices]:
+    def readable(self) -> AbstractContextManager[None]:
+        """`weight_access` if the weights are offloaded or sharded, at next to no cost if not."""
+        return weight_access(self.module, write=False, recurse=False) if is_away(self.module) else nullcontext()
+
+    def measure_fused(self, into: Tensor) -> None:
         for other in self.fused:
+            if hasattr(weight := other.module._parameters.get("weight"), "ds_id"):
+                torch.maximum(into, measure_partitioned(other.name, weight), out=into)
+                continue
             wait_for_weights(other.module)
-            yield other.matrices()[0]
+            with other.readable():
+                measure(other.matrices()[0].to(into.device), into=into)
 
     def weights_changed(self) -> None:
         for layer in (self, *self.fused):
@@ -175,16 +197,17 @@ class Layer(Site):
         return self.place.parent.module if self.place.parent and self.weights() is None else self.module
 
     def device(self) -> torch.device:
-        devices = (parameter.device for parameter in self.source().parameters() if not parameter.is_meta)
-        return next(devices, torch.device("cpu"))
+        return compute_device(self.source())
 
     def attach(self) -> None:
         self.quantizers.to(self.device()).train(self.module.training)
         if CHILD not in self.module._modules:
             self.module.add_module(CHILD, nn.ModuleDict() if self.place.gemm else self.quantizers)
-            self.plain = self.override(self.module, "forward", self.forward)
+            self.plain = self.override(self.module, forward_name(self.module), self.forward)
         if self.place.gemm:
             self.module._modules[CHILD][self.place.gemm] = self.quantizers
+        # Before 0.19.1, ZeRO-3 sets an attribute on every module's parameters, which a plain dict does not allow.
+        self.quantizers._parameters = self.module._modules[CHILD]._parameters = OrderedDict()
         self._load_hook = self.source().register_load_state_dict_pre_hook(self._before_load)
         weight = self.module._parameters.get("weight")
         self._tripwire = weight.register_hook(self._bypassed) if weight is not None and weight.requires_grad else None
@@ -198,9 +221,17 @@ class Layer(Site):
             )
 
     def _before_load(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *details: Any) -> None:
-        if any(prefix + name in state_dict for name, _ in module.named_parameters()):
-            self.switches.weights_loading_on = self.device()
+        """A checkpoint may come file by file, the scales before their weights. A key that repeats begins another."""
+        weights = {name for name, _ in module.named_parameters() if prefix + name in state_dict}
+        names = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)}
+        arriving = weights | {name for name in names if CHILD in name.split(".")}
+        if not arriving.isdisjoint(self._loaded):
+            self._loaded = set()
+        if weights:
+            if not any(CHILD in name.split(".") for name in self._loaded):
+                self.switches.weights_loading_on = self.device()
             self.weights_changed()
+        self._loaded |= arriving
 
     def detach(self) -> None:
         self.switches.enabled = False
@@ -209,6 +240,8 @@ class Layer(Site):
             hook.remove()
         while self._overrides:
             self._overrides.pop().undo()
+        if vars(self.module).get(name := forward_name(self.module)) == self.forward:  # accelerate has moved it since
+            vars(self.module)[name] = self.plain.previous or MethodType(type(self.module).forward, self.module)
         for other in self.fused:
             other.fused.remove(self)
         self.module._modules.pop(CHILD, None)

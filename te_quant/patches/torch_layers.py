@@ -2,27 +2,33 @@
 
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from te_quant.patches.layer import Layer, ParallelLayer
 from te_quant.patches.stand_in import stand_in
+from te_quant.patches.torch_function import linear
 from te_quant.structure import class_name, is_a
+from te_quant.weights.offload import forward_name
+from te_quant.weights.whereabouts import whole_or_meta
 
 
 class TorchLinear(Layer):
     classes: ClassVar[tuple[str, ...]] = ("torch.Linear",)
+    shardable = True
+
+    def weights(self) -> Tensor:
+        return whole_or_meta(self.module.weight)
 
     def refusal(self) -> str | None:
         author = next(cls for cls in type(self.module).__mro__ if "forward" in vars(cls))
-        if class_name(author) not in self.classes or "forward" in vars(self.module):
+        own = vars(self.module).get(forward_name(self.module))
+        replaced = own is not None and getattr(own, "__func__", None) is not vars(author)["forward"]
+        if class_name(author) not in self.classes or replaced:
             return f"{type(self.module).__name__} has its own forward pass, which te_quant cannot see into"
         return None
 
     def run(self, input: Tensor) -> Tensor:
-        self.switches.path = "PyTorch"
-        with stand_in(self.quantizers, self.matrices()[0]) as weight:
-            output = nn.functional.linear(self.quantize("input", input), weight, self.module.bias)
-        return self.quantize("output", output)
+        return linear(self, input, self.module.weight, self.module.bias, transposed=False)
 
 
 class Conv1D(TorchLinear):
@@ -31,10 +37,10 @@ class Conv1D(TorchLinear):
     classes = ("transformers.Conv1D",)
 
     def weights(self) -> Tensor:
-        return self.module.weight.T
+        return super().weights().T
 
     def run(self, x: Tensor) -> Tensor:
-        return super().run(x)
+        return linear(self, x, self.module.weight, self.module.bias, transposed=True)
 
 
 class Embedding(ParallelLayer):
@@ -42,6 +48,10 @@ class Embedding(ParallelLayer):
 
     classes: ClassVar[tuple[str, ...]] = ("torch.Embedding", "megatron.VocabParallelEmbedding")
     observed: ClassVar[tuple[str, ...]] = ()
+    shardable = True
+
+    def weights(self) -> Tensor:
+        return whole_or_meta(self.module.weight)
 
     def find_split(self) -> str | None:
         return "column" if is_a(self.module, "megatron.VocabParallelEmbedding") else None

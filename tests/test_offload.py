@@ -1,0 +1,124 @@
+"""Models that accelerate has offloaded, against the same models in memory."""
+
+import accelerate
+import pytest
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+
+import te_quant as tq
+from tests.support.language_models import IDS, tiny
+from tests.support.machine import DEVICE, GPU
+from tests.support.placed import assert_same_tensors, checksums, exported, loop, pretrained
+
+MAIN = 0 if GPU else "cpu"
+
+
+def cpu(source, scratch):
+    if not GPU:  # without one, a device map's "cpu" is no offload
+        return accelerate.cpu_offload(pretrained(source), torch.device("cpu"))
+    return pretrained(source, device_map=_beside_rotary_embedding("cpu"))
+
+
+def disk(source, scratch):
+    """Its index points into the source, but for fused experts."""
+    return pretrained(source, device_map=_beside_rotary_embedding("disk"), offload_folder=scratch)
+
+
+def chained(source, scratch):
+    """A file for each key, the tied ones included, and two hooks on each module."""
+    model = accelerate.disk_offload(pretrained(source), scratch, torch.device(DEVICE), offload_buffers=True)
+    for module in model.modules():
+        add_hook_to_module(module, ModelHook(), append=True)
+    return model
+
+
+def _beside_rotary_embedding(place):
+    return dict.fromkeys(["model.embed_tokens", "model.layers", "model.norm", "lm_head"], place) | {
+        "model.rotary_emb": MAIN
+    }
+
+
+@pytest.fixture(params=[cpu, disk, chained])
+def both(request, tmp_path):
+    """Makes a model twice, offloaded and in memory, and in the end checks its source."""
+    source, before = tmp_path / "source", {}
+
+    def make(kind="llama"):
+        tiny(kind, num_hidden_layers=2, tie_word_embeddings=True).save_pretrained(source)
+        before.update(checksums(source))
+        return request.param(source, tmp_path / "scratch"), pretrained(source).to(DEVICE)
+
+    yield make
+    assert checksums(source) == before
+
+
+@torch.no_grad()
+def assert_same_logits(model, plain):
+    assert torch.equal(model(IDS).logits.cpu(), plain(IDS).logits.cpu())
+    assert all(parameter.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "method"),
+    [
+        ("llama", "nvfp4", "max"),
+        ("qwen3_moe", "fp8", "gptq"),
+        ("llama", "w4a16", "gptq"),
+        ("llama", "int8", "smoothquant"),
+    ],
+)
+def test_results_equal_those_in_memory(both, kind, recipe, method):
+    model, plain = (tq.quantize(each, recipe, loop, method=method) for each in both(kind))
+    assert all(parameter.is_meta for parameter in model.parameters())
+    assert_same_tensors(exported(model), exported(plain))
+    assert [(row.scales, row.error) for row in tq.report(model)] == [
+        (row.scales, row.error) for row in tq.report(plain)
+    ]
+    with tq.reuse_weights(model):
+        assert_same_logits(model, plain)
+    assert_same_logits(tq.compress(model), tq.compress(plain))
+
+
+def test_every_parameter_is_written_back_once_even_after_an_error(both):
+    model, plain = both("qwen3_moe")
+    for each in (model, plain):
+        with pytest.raises(ZeroDivisionError), tq.weight_access(each):
+            for parameter in each.parameters():
+                parameter.data.mul_(2)
+            each(IDS)
+            raise ZeroDivisionError
+    assert_same_logits(model, plain)
+    for each in (model, plain):
+        with tq.weight_access(each.lm_head):  # and so the embedding
+            each.lm_head.weight.neg_()
+    assert_same_logits(model, plain)
+
+
+def test_reading_writes_nothing(both, tmp_path):
+    model, _ = both()
+    before = checksums(tmp_path)
+    tq.report(tq.quantize(model, "nvfp4", loop))
+    exported(model)
+    with tq.weight_access(model):
+        pass
+    assert checksums(tmp_path) == before
+
+
+def test_hooks_can_come_and_go_around_the_quantizers():
+    model = tiny()
+    expected, quantized = model(IDS).logits, tq.quantize(model, "nvfp4", loop)(IDS).logits
+    accelerate.cpu_offload(model, torch.device(DEVICE))
+    assert torch.equal(model(IDS).logits, quantized)
+    assert torch.equal(tq.remove(model)(IDS).logits, expected)
+    tq.quantize(model, "nvfp4", loop)
+    remove_hook_from_module(model, recurse=True)
+    assert torch.equal(model(IDS).logits, quantized)
+    assert torch.equal(tq.quantize(tq.remove(model), "nvfp4", loop)(IDS).logits, quantized)
+
+
+def test_what_cannot_be_reached_is_refused():
+    model = accelerate.cpu_offload(tiny(), torch.device(DEVICE), preload_module_classes=["LlamaMLP"])
+    with pytest.raises(tq.QuantizationError, match=r"mlp\.gate_proj: .* without preload_module_classes"):
+        tq.prepare(model, "w4a16")
+    with tq.weight_access(model.lm_head, write=False), pytest.raises(tq.QuantizationError, match="write=False"):
+        tq.weight_access(model.lm_head).__enter__()
