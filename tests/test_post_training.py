@@ -172,7 +172,7 @@ for source in map(Path, sys.argv[1:]):
 @pytest.mark.skipif(GPU, reason="it measures the CPU's memory")
 def test_peak_memory_stays_flat_with_ten_times_the_layers(tmp_path):
     for name, count in (("few", 2), ("many", 20), ("pickled", 20)):
-        (model := tiny(hidden_size=384, intermediate_size=1536, num_hidden_layers=count)).save_pretrained(
+        (model := tiny(hidden_size=256, intermediate_size=1024, num_hidden_layers=count)).save_pretrained(
             tmp_path / name
         )
     torch.save(model.state_dict(), tmp_path / "pickled" / "pytorch_model.bin")

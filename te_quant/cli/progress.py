@@ -21,19 +21,23 @@ def layer_progress(console: Console) -> Iterator[Callable[["Step"], None]]:
 
     columns = progress.SpinnerColumn(), progress.BarColumn(), "{task.description}", progress.TimeElapsedColumn()
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
-        task, times = bars.add_task("Checking the model", total=None), []
+        task = bars.add_task("Checking the model", total=None)
+        times: dict[int, float] = {}
 
         def show(step: "Step") -> None:
-            times.append(monotonic())
-            status = f"Layer {step.done}/{step.total} done"
-            if len(times) > 1:
-                left = (times[-1] - times[0]) / (len(times) - 1) * (step.total - step.done)
-                status += f", {timedelta(seconds=round(left))} left"
-                console.print(status)
+            if step.done in times:
                 print_layers(console, step.reports)
+                return
+            times[step.done] = monotonic()
+            if (first := min(times)) < step.done:
+                left = (times[step.done] - times[first]) / (step.done - first) * (step.total - step.done)
+                status = f"Layer {step.done}/{step.total} done, {timedelta(seconds=round(left))} left"
+            elif step.done:
+                status = f"Resuming after layer {step.done} of {step.total}"
             else:
-                status = f"Resuming after layer {step.done}" if step.done else "Starting at the first"
-                console.print(status := f"{status} of {step.total} layers")
+                status = f"Quantizing {step.total} layers"
+            console.print(status)
+            print_layers(console, step.reports)
             bars.update(task, description=status, completed=step.done, total=step.total)
 
         yield show

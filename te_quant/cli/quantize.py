@@ -24,6 +24,8 @@ _UNITS = {"": 1} | {
     for power, letter in enumerate("kmgt")
     for infix, base in (("", 1000), ("i", 1024))
 }
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+"""torch keeps 1,024 CPU kernels of about half a megabyte, one for each shape, and experts keep making new ones."""
 SEQ_LEN = 2048
 
 
@@ -130,6 +132,9 @@ def layer_by_layer(
     max_memory: int | None,
     trust_remote_code: bool,
 ) -> None:
+    for cache in _KERNEL_CACHES:
+        os.environ.setdefault(cache, "64")
+
     import transformers
 
     from te_quant.huggingface.layerwise import quantize_checkpoint

@@ -114,9 +114,14 @@ class Unfinished:
     def write(self, name: str, entries: Iterable[Entry]) -> None:
         """One shard of the layer at hand."""
         tensors: dict[str, Tensor] = {}
+        addresses: set[int] = set()
         for entry in entries:
             require_finite(entry)
-            tensors |= {key: host_copy(x) for key, x in lay_out(entry, self.source.outline, self.layout)}
+            for key, x in lay_out(entry, self.source.outline, self.layout):
+                # A copy of the embeddings would double the peak, but safetensors takes no tensors that overlap.
+                whole = x.is_cpu and x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
+                tensors[key] = x if whole and x.data_ptr() not in addresses else host_copy(x)
+                addresses.add(tensors[key].data_ptr())
         save_tensors(tensors, path := self.draft / f"model-{name}.safetensors")
         flush(path)
         self._files[path.name] = {key: tensor.nbytes for key, tensor in tensors.items()}

@@ -33,7 +33,10 @@ from te_quant.weights.checkpoint import Location
 
 
 class Step(NamedTuple):
-    """Of `total` decoder layers, `done` are written. `reports` are those of the last, and empty at the start."""
+    """Of `total` decoder layers, `done` are written.
+
+    `reports` are those of the last, and empty at the start. Quantized layers outside them get one more step.
+    """
 
     done: int
     total: int
@@ -95,7 +98,10 @@ def quantize_checkpoint(
             _calibrate_outside(parts, recorder, batches, method)
             # GPTQ-triton's loader wants every name of a state dict.
             run.write("rest", parts.entries(shell.outside, repeat_tied=format in gptq_triton.FILES))
-            report = Report([*run.reports, *parts.reports(shell.model, shell.outside)])
+            reports = parts.reports(shell.model, shell.outside)
+        if parts.layers_of(shell.outside):
+            progress(Step(run.finished, len(sizes), reports))
+        report = Report([*run.reports, *reports])
         run.publish()
     return report
 

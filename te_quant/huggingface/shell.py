@@ -1,5 +1,6 @@
 """A model of transformers without weights, whose parts are read from its checkpoint for as long as they are needed."""
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -160,6 +161,7 @@ class Shell:
             yield
         finally:
             self._place(empty)
+            _return_freed_memory()
 
     @contextmanager
     def loaded(self, keys: Collection[str], experts: slice | None = None) -> Iterator[None]:
@@ -203,6 +205,12 @@ class Shell:
         if not recorder.is_chain or len(recorder.states) != len(batches):
             refuse()
         return recorder
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that tensors leave between small objects, and they add up to several layers."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
