@@ -47,7 +47,7 @@ test-gpu:
 
 # DeepSpeed comes as source, and compiles nothing until it is asked to.
 .venv/releases/deepspeed-%: | .venv/test-ready
-	DS_ACCELERATOR=cpu $(PIP) --no-deps --target $@.partial --upgrade deepspeed==$*
+	DS_ACCELERATOR=cpu $(PIP) --no-deps --no-build-isolation --target $@.partial --upgrade deepspeed==$*
 	mv $@.partial $@
 
 .venv/releases/%: | .venv/demo-ready

@@ -1,6 +1,7 @@
 """`init_quantized_weights`, against loading, quantizing and compressing."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ def packed(folder, recipe, **options):
 )
 def test_same_bytes_as_loading_and_then_quantizing(kind, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(low_memory, "_CPU_ELEMENTS", 5000)
+    monkeypatch.setattr(low_memory, "_WORTH_MAPPING", 20000)
     tiny(kind, tie_word_embeddings=True).save_pretrained(tmp_path, max_shard_size="100KB")
     before, model = checksums(tmp_path), packed(tmp_path, recipe)
     plain = tq.quantize(pretrained(tmp_path).to(DEVICE), recipe)
@@ -88,6 +90,16 @@ def test_the_device_map_counts_packed_bytes(tmp_path, monkeypatch):
     layers, _ = plan(model, tq.Recipe.preset("w4a16"))
     maps = [device_map.packed_device_map(model, layers, None, None, share) for share in (1, 0.4)]
     assert [set(found.values()) for found in maps] == [{0}, {0, "cpu"}]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_packed_layers_run_under_the_hooks_of_several_devices(kind, tmp_path, monkeypatch):
+    tiny(kind, tie_word_embeddings=True).save_pretrained(tmp_path)
+    expected = packed(tmp_path, "w4a8")
+    monkeypatch.setattr(low_memory, "dispatch_model", partial(low_memory.dispatch_model, force_hooks=True))
+    model = packed(tmp_path, "w4a8")
+    assert torch.equal(logits(model), logits(expected))
+    assert_same_tensors(exported(model), exported(expected))
 
 
 @pytest.mark.skipif(not GPU, reason="needs two devices")

@@ -116,6 +116,13 @@ def test_hooks_can_come_and_go_around_the_quantizers():
     assert torch.equal(tq.quantize(tq.remove(model), "nvfp4", loop)(IDS).logits, quantized)
 
 
+def test_a_broken_deepspeed_does_not_matter(monkeypatch, tmp_path):
+    model = accelerate.cpu_offload(tiny(), torch.device(DEVICE))
+    (tmp_path / "deepspeed.py").write_text("raise RuntimeError('no compiler')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert exported(tq.quantize(model, "nvfp4", loop, method="gptq"))
+
+
 def test_what_cannot_be_reached_is_refused():
     model = accelerate.cpu_offload(tiny(), torch.device(DEVICE), preload_module_classes=["LlamaMLP"])
     with pytest.raises(tq.QuantizationError, match=r"mlp\.gate_proj: .* without preload_module_classes"):

@@ -27,6 +27,8 @@ def test_parallel_layouts(releases, ranks):
     print(run([*PYTEST, "-x", "tests/ranks"], ranks, releases))
 
 
-@pytest.mark.parametrize(("release", "tests"), [("0.20.4", "fsdp or ddp or zero"), ("0.18.9", "zero and training")])
+@pytest.mark.parametrize(
+    ("release", "tests"), [("0.20.4", ""), ("0.18.9", "training and (Zero2-after or Zero3-after or ZeroInit-before)")]
+)
 def test_sharded_models(release, tests):
     print(run([*PYTEST, "-x", "tests/sharded", "-k", tests], 2, [f"deepspeed-{release}"]))

@@ -31,14 +31,17 @@ def gathered(modules: Sequence[nn.Module], write: bool) -> Iterator[None]:
     for parameter in parameters:
         if parameter.ds_status.name == "INFLIGHT" or parameter.ds_active_sub_modules:
             _end_prefetch(owners[parameter])
-    with zero.GatheredParameters(parameters, modifier_rank=0 if write else None):
-        try:
-            for parameter in parameters:
-                parameter.te_quant_gathered = True
-            yield
-        finally:
-            for parameter in parameters:
-                del parameter.te_quant_gathered
+    with ExitStack() as restore:
+        for parameter in parameters:  # one by one: given several, 0.18 waits only for the last, which gloo may reorder
+            restore.enter_context(zero.GatheredParameters([parameter], modifier_rank=0 if write else None))
+            parameter.te_quant_gathered = True
+            restore.callback(delattr, parameter, "te_quant_gathered")
+        yield
+        if write and any(map(is_partitioned, parameters)):
+            raise QuantizationError(
+                "DeepSpeed partitioned the weights again inside weight_access, which drops changes to them; "
+                "run the model outside it."
+            )
 
 
 def _end_prefetch(module: nn.Module) -> None:

@@ -42,7 +42,8 @@ class Plain:
 
     def step(self, ids):
         self.model.train()
-        loss = self.model(ids, labels=ids, use_cache=False).loss
+        # Row by row, so that one process multiplies what two ranks do, to the last bit.
+        loss = sum(self.model(row, labels=row, use_cache=False).loss for row in ids.split(1)) / len(ids)
         self.learn(loss)
         return loss.detach()
 
@@ -107,7 +108,8 @@ class Zero3(Plain):
 
     def learn(self, loss):
         self.model.backward(loss)
-        self.model.step()
+        with torch.no_grad():  # over gloo, the gather of ZeRO-2 in 0.18 fails with grad on
+            self.model.step()
 
     def save(self, folder):
         self.model.save_checkpoint(folder)
@@ -123,14 +125,15 @@ class Zero2(Zero3):
 class ZeroInit(Zero3):
     """Partitioned from the start, with the weights of the plain model."""
 
-    def __init__(self, kind, dtype=torch.float32, seed=0):
+    def __init__(self, kind, seed=0):
         import deepspeed
 
-        super().__init__(kind, dtype, seed)
+        super().__init__(kind, seed=seed)
         plain = self.module
-        with deepspeed.zero.Init(dtype=dtype):
+        with deepspeed.zero.Init(config_dict_or_path={"train_micro_batch_size_per_gpu": 1}):
             self.model = self.module = type(plain)(plain.config).eval()
         for name, buffer in self.module.named_buffers():
             buffer.data = plain.get_buffer(name)
-        with deepspeed.zero.GatheredParameters(self.module.parameters(), modifier_rank=0):
-            self.module.load_state_dict(plain.state_dict())
+        for name, parameter in self.module.named_parameters():
+            with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+                parameter.data.copy_(plain.get_parameter(name))
