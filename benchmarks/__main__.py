@@ -1,4 +1,4 @@
-"""python -m benchmarks [kernels] [steps] [calibration] [memory] [startup] [packed] [export]"""
+"""python -m benchmarks [kernels] [steps] [calibration] [memory] [startup] [packed] [export] [huggingface]"""
 
 import argparse
 import json

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from te_quant.errors import QuantizationError
     from te_quant.formats import Format
+    from te_quant.huggingface.layerwise import quantize_checkpoint as quantize_checkpoint
     from te_quant.recipe import Recipe, Rule
     from te_quant.switching import disabled, reuse_weights
     from te_quant.weights import weight_access
@@ -55,6 +56,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "quantize_checkpoint": "huggingface.layerwise",  # not in __all__, because it needs transformers
     "Format": "formats",
     "QuantizationError": "errors",
     "Recipe": "recipe",
@@ -67,7 +69,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     """Names load on first use, so that the command line can answer without importing torch."""
-    if name not in __all__:
+    if name not in __all__ and name not in _HOMES:
         raise AttributeError(f"module 'te_quant' has no attribute {name!r}")
     if name in ("megatron", "methods", "patches"):
         return import_module(f"te_quant.{name}")

@@ -4,8 +4,18 @@ from functools import cache
 
 import torch
 
+from te_quant.errors import QuantizationError
+
 
 @cache
 def is_hopper(device: torch.device) -> bool:
     """The FP8 GEMMs' scale layouts and the widest tiles' shared memory are those of this generation."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def usable_device(name: torch.device | str | None) -> torch.device:
+    """The device of this name, or without one the GPU if there is one."""
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise QuantizationError(f"the device {name!r} cannot be used: {str(error).splitlines()[0]}") from error

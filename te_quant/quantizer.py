@@ -198,7 +198,7 @@ class Quantizers(nn.Module):
 
     def held(self) -> dict[str, Tensor | None]:
         """What `hold` needs to bring the present state back."""
-        return {name: x if x is None or name in CHOSEN else x.clone() for name, x in self._buffers.items()}
+        return {name: None if x is None else x.clone() for name, x in self._buffers.items()}
 
     def hold(self, **tensors: Tensor | None) -> None:
         """Set held extents by their buffers' names. None lets one go."""
@@ -212,12 +212,14 @@ class Quantizers(nn.Module):
                 raise QuantizationError(
                     f"{self.site.name}: cannot hold {name} of shape {tuple(tensor.shape)}; {expected}."
                 )
-            if name in CHOSEN:
-                self._buffers[name] = None if tensor is None else _normal(tensor, tensor.device)
+            if name in CHOSEN and (tensor is None or current is None or current.device != tensor.device):
+                self._buffers[name] = None if tensor is None else _normal(tensor.clone(), tensor.device)
             elif current is not None:  # in place, because a CUDA graph may hold its address
                 current = self._buffers[name] = _normal(current, current.device)
                 current.fill_(UNCALIBRATED) if tensor is None else current.copy_(tensor.detach())
-                if tensor is not None and tensor.is_cpu and _is_calibrated(tensor):  # spares the next pass a read
+                if (
+                    name not in CHOSEN and tensor is not None and tensor.is_cpu and _is_calibrated(tensor)
+                ):  # spares the next pass a read
                     self._checked[name.removesuffix("_extent")] = current
         self.switches.forget_weight()
 

@@ -9,7 +9,8 @@ from te_quant.patches.torch_layers import Embedding, Router
 from te_quant.recipe import Formats, Recipe
 from te_quant.structure import ROLES, Place
 
-_OUTPUT_LAYERS = ("output_layer", "lm_head", "embed_out")
+OUTPUT_LAYERS = ("output_layer", "lm_head", "embed_out")
+_CLASSIFIERS = ("score", "classifier", "qa_outputs")
 _ROUTERS = ("router", "gate", "shared_expert_gate")
 
 
@@ -27,7 +28,17 @@ def special_kind(place: Place) -> str | None:
     beside_experts = any(hasattr(around.module, "experts") for around in list(place.ancestors())[:2])
     if family is Router or (beside_experts and not set(place.name.split(".")[-2:]).isdisjoint(_ROUTERS)):
         return "a router"
-    return "the output layer" if place.leaf in _OUTPUT_LAYERS else None
+    return "the output layer" if place.leaf in OUTPUT_LAYERS or _is_head(place) else None
+
+
+def _is_head(place: Place) -> bool:
+    """Of a model of transformers, which knows its own."""
+    model = place.inside("transformers.PreTrainedModel")
+    if model is None:
+        return False
+    return model.get_output_embeddings() is place.module or any(
+        model._modules.get(name) is place.module for name in _CLASSIFIERS
+    )
 
 
 class Selection:

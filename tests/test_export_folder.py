@@ -112,3 +112,35 @@ def test_a_killed_export_leaves_no_folder_and_the_next_clears_up(model, tmp_path
     assert not (tmp_path / "out").exists() and len(list(tmp_path.iterdir())) == 2
     tq.export(model, tmp_path / "out")
     assert {path.name for path in tmp_path.iterdir()} == {"source", "out"}
+
+
+def test_a_given_tokenizer_brings_its_own_special_tokens(model, tmp_path):
+    (tmp_path / "source" / "special_tokens_map.json").write_text('{"eos_token": "w2"}')
+    tokenizer = word_tokenizer()
+    tokenizer.eos_token = "w5"
+    tq.export(model, tmp_path / "out", source=tokenizer)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token == "w5"
+
+
+def test_an_export_that_was_loaded_is_not_overwritten(model, tmp_path):
+    tq.export(model, tmp_path / "out")
+    with pytest.raises(QuantizationError, match="the checkpoint that the model came from"):
+        tq.export(tq.load(tmp_path / "out"), tmp_path / "out", source=tmp_path / "source", format="gptq")
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [("gpt2", "w4a16"), ("mixtral", "nvfp4a16")])
+def test_a_warning_says_where_transformers_would_misread_it(kind, recipe, tmp_path):
+    with pytest.warns(UserWarning, match="transformers loads .* wrongly"):
+        tq.export(quantized(kind, recipe), tmp_path / "out")
+
+
+@pytest.mark.parametrize("include", [[], ["cls.predictions.decoder"]], ids=["tied", "untied"])
+def test_a_head_under_another_name_is_left_alone_or_untied_whole(include, tmp_path):
+    config = transformers.BertConfig(
+        vocab_size=96, hidden_size=128, num_hidden_layers=1, num_attention_heads=4, intermediate_size=128
+    )
+    model = transformers.BertForMaskedLM(config).to(DEVICE, torch.bfloat16).eval()
+    model.cls.predictions.bias.data.normal_()
+    tq.export(quantized(model, tq.Recipe.preset("w8a16", include=include)), tmp_path / "out")
+    assert bool(tq.report(model)["cls.predictions.decoder"].left_out) != bool(include)
+    assert_same_outputs(tq.load(tmp_path / "out", device=DEVICE), logits(model))

@@ -256,3 +256,23 @@ def test_a_models_own_code_runs_only_when_asked_and_is_exported(tmp_path, monkey
     tq.export(model, tmp_path / "out")
     loaded = tq.load(tmp_path / "out", trust_remote_code=True)
     assert type(loaded).__name__ == "OwnModel" and torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"), [(["config.json"], "disagree on"), (["config.json", "quantize_config.json"], "symmetric")]
+)
+def test_a_gptq_file_under_the_wrong_version_is_refused(files, message, tmp_path):
+    tq.export(quantized("llama", "w4a16"), tmp_path, format="gptq")
+    for name in files:
+        edit_json(
+            tmp_path / name,
+            lambda values: values.get("quantization_config", values).update(checkpoint_format="gptq_v2"),
+        )
+    with pytest.raises(QuantizationError, match=message):
+        tq.load(tmp_path)
+
+
+@pytest.mark.parametrize("options", [{"device": "auto"}, {"dtype": "auto"}], ids=str)
+def test_options_of_transformers_are_refused_by_name(options, tmp_path):
+    with pytest.raises(QuantizationError, match=f"{next(iter(options))}.*'auto'"):
+        tq.load(tmp_path, **options)

@@ -102,3 +102,9 @@ def test_one_of_the_two_gemms_can_be_skipped(skipped, kept):
     tq.quantize(model, tq.Recipe.preset("nvfp4a16", only=["experts"], skip=[f"*.{skipped}"]))
     torch.testing.assert_close(model(tokens).logits, twin(tokens).logits)
     assert tq.report(model)[f"{EXPERTS}.{skipped}"].left_out == f"skipped by '*.{skipped}'"
+
+
+def test_the_step_projection_of_mamba_is_refused():
+    model = build("mamba", vocab_size=64, hidden_size=64, num_hidden_layers=1)
+    with pytest.raises(tq.QuantizationError, match="dt_proj: Mamba's mixer reads its weight directly"):
+        tq.prepare(model, "w8a16")

@@ -45,6 +45,11 @@ def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
             return None
         config = read_json(path := checkpoint.folder / name)
         config = {"quant_method": _OTHER_FILES[name], **config.get("quantization", config)}
+    elif isinstance(config, dict) and (other := checkpoint.folder / "quantize_config.json").exists():
+        beside = read_json(other)
+        for key in ("bits", "group_size", "sym", "checkpoint_format"):
+            if key in beside and config.setdefault(key, beside[key]) != beside[key]:
+                raise QuantizationError(f"{path} and {other.name} disagree on {key}; use the files of these weights.")
     method = config.get("quant_method") if isinstance(config, dict) else None
     if not isinstance(method, str) or method not in LAYOUTS:
         raise QuantizationError(f"{path}: cannot load the quant_method {method!r}, only {', '.join(LAYOUTS)}.")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from glob import escape
@@ -17,7 +18,7 @@ from te_quant.collectives import together
 from te_quant.errors import QuantizationError
 from te_quant.export.shards import SHARD_SIZE, Shards
 from te_quant.export.source import Entry, Quantized, Source
-from te_quant.export.tensors import LAYOUTS, check, lay_out, warn_of_divided_gemms
+from te_quant.export.tensors import LAYOUTS, check, lay_out, warn_of_readers
 from te_quant.weights.checkpoint import Location, read_json
 
 MANIFEST = "te_quant.json"
@@ -26,24 +27,24 @@ MANIFEST = "te_quant.json"
 INDEX = "model.safetensors.index.json"
 
 _PARTIAL = ".te-quant-partial-"
-_COMPANIONS = (
+_TOKENIZER = (
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("*.model", "*.tiktoken", "chat_template.*", "generation_config.json", "*processor_config.json"),
-    *("LICENSE*", "NOTICE*"),
+    *("*.model", "*.tiktoken", "chat_template.*"),
 )
+_COMPANIONS = ("generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
 
 
 def write_export(source: Source, path: Location, format: str, shard_size: int = SHARD_SIZE) -> None:
     """Every rank of the source's groups calls this, and all raise if one does."""
     check(source.outline, format)
-    warn_of_divided_gemms(source.outline)
+    warn_of_readers(source.outline, format)
     if type(shard_size) is not int or shard_size < 1:
         raise QuantizationError(f"shard_size must be a number of bytes, not {shard_size!r}.")
     target = Path(path).expanduser().resolve()
     writes = all(group.rank() == 0 for group in source.groups)
     with together(source.groups):
         if writes:
-            require_free(target, source.folder)
+            require_free(target, source.folder, source.loaded_from)
     with together(source.groups):
         entries = source.entries()
         try:
@@ -60,10 +61,10 @@ def _finish(entries: Iterator[Entry]) -> None:
         pass
 
 
-def require_free(path: Path, source: Path | None = None) -> None:
+def require_free(path: Path, *sources: Path | None) -> None:
     """Raise unless an export may go here: nothing is there, or an empty folder, or an earlier export alone."""
     with naming_files(path):
-        if source is not None and path.resolve() == source.resolve():
+        if any(source is not None and path.resolve() == source.resolve() for source in sources):
             raise QuantizationError(f"{path} is the checkpoint that the model came from; export to another folder.")
         if not path.exists():
             return
@@ -111,12 +112,16 @@ def _copy_companions(source: Source, draft: Path) -> None:
     if (folder := source.folder) is not None:
         tokenizer = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
         code = ["*.py"] if "auto_map" in source.outline.config or "auto_map" in tokenizer else []
-        for file in {file for pattern in (*_COMPANIONS, *code) for file in folder.glob(pattern) if file.is_file()}:
+        # An old file of special tokens would win over those of a tokenizer that is given.
+        patterns = *_COMPANIONS, *code, *(_TOKENIZER if source.tokenizer is None else ())
+        for file in {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}:
             shutil.copyfile(file, draft / file.name)
-        if (templates := folder / "additional_chat_templates").is_dir():
+        if source.tokenizer is None and (templates := folder / "additional_chat_templates").is_dir():
             shutil.copytree(templates, draft / templates.name, dirs_exist_ok=True)
     if source.tokenizer is not None:
         source.tokenizer.save_pretrained(draft)
+    if folder is not None and not any(any(draft.glob(pattern)) for pattern in _TOKENIZER):
+        warnings.warn(f"{folder} has no tokenizer, so the export has none; pass one as source.", stacklevel=6)
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:

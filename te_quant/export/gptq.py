@@ -97,6 +97,8 @@ def read(config: dict[str, Any], stored: Stored) -> Loaded | None:
         raise stored.error("g_idx", "is missing, and desc_act needs it; copy the checkpoint again")
     codes = unpack_bits(stored.take("qweight", (-(-columns * bits // 32), rows), torch.int32).T, bits, columns)
     zero_point = _zero_points(config, stored, stored.take("qzeros", (groups, -(-rows * bits // 32)), torch.int32))
+    if config.get("sym") and (zero_point != 2 ** (bits - 1)).any():
+        raise stored.error("qzeros", "is not that of a symmetric weight; check sym and checkpoint_format in the config")
     weight, order = stored.integers(codes, bits, size, stored.scale("scales", (groups, rows)).T, zero_point.T, "g_idx")
     return Loaded(weight, order=order)
 

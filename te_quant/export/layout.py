@@ -12,6 +12,7 @@ from te_quant.export.stored import Stored
 from te_quant.formats import Format
 from te_quant.formats.encoded import Encoded
 from te_quant.formats.reference import Scales
+from te_quant.selection import OUTPUT_LAYERS
 
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
@@ -83,4 +84,4 @@ def unquantized(outline: Outline) -> list[str]:
 
 
 def is_output_layer(name: str) -> bool:
-    return name.rpartition(".")[2] in ("lm_head", "embed_out")
+    return name.rpartition(".")[2] in OUTPUT_LAYERS

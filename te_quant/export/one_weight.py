@@ -26,6 +26,8 @@ _MEGATRON_NAME = re.compile(r"^decoder\.|linear_(qkv|proj|fc)")
 def pack_weight(
     name: str, weight: Matrices, recipe: Recipe, format: str, fused_with: Sequence[Matrices] | None
 ) -> dict[str, Tensor]:
+    if _MEGATRON_NAME.search(name):
+        raise QuantizationError(f"{name} is Megatron's name; pack takes those of Hugging Face, or use export_tensors.")
     is_stack = not isinstance(weight, Tensor) or weight.dim() == 3
     if "*" in name and not is_stack:
         raise QuantizationError(
@@ -36,6 +38,8 @@ def pack_weight(
     experts = range(len(weight)) if "*" in name else range(0)
     module, matrices = name.removesuffix(".weight"), _matrices(weight, bool(experts))
     one = matrices if isinstance(matrices, Tensor) else matrices[0]
+    if module == name and one.dim() == 2 and name.endswith("_proj"):
+        raise QuantizationError(f"{name} names a module; name its tensor, {name}.weight.")
     outline = _outline(module, one.shape, one.dtype, recipe, format) if module != name and one.dim() == 2 else None
     if outline is None:
         return {name.replace("*", str(expert)): weight[expert].detach() for expert in experts} or {name: one.detach()}

@@ -80,7 +80,8 @@ class Source:
     Attributes:
         entries: makes each tensor as it is asked for, and a tied weight only once. It may hold collectives.
         folder: the checkpoint that the model came from. Its tokenizer and other small files are copied.
-        tokenizer: anything with `save_pretrained`, where no folder has the tokenizer's files.
+        loaded_from: where the weights came from, if that is another folder. Neither is ever overwritten.
+        tokenizer: anything with `save_pretrained`, which takes the place of the folder's tokenizer.
         groups: the process groups that span the ranks which export together. All of them consume `entries`,
             and the rank that is first in every group writes.
         documents: JSON files by name, which take the place of the folder's.
@@ -92,6 +93,7 @@ class Source:
     tokenizer: Any = None
     groups: Sequence[Any] = ()
     documents: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    loaded_from: Path | None = None
 
 
 def formats_of(layer: Layer) -> Formats:

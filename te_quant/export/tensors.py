@@ -48,7 +48,19 @@ def _refusal(module: Module) -> str | None:
     return None
 
 
-def warn_of_divided_gemms(outline: Outline) -> None:
+def warn_of_readers(outline: Outline, format: str) -> None:
+    """Where a checkpoint is right, and some reader fails on it."""
+    _warn_of_divided_gemms(outline)
+    for name, module in outline.quantized.items() if format == "compressed-tensors" else ():
+        weights = module.formats.weights
+        if module.kind == "conv1d" or (weights and weights.has_global_scale and with_any_expert(name) != name):
+            what = "quantized Conv1D layers" if module.kind == "conv1d" else "experts in NVFP4"
+            message = f"transformers loads {what} wrongly, and says nothing; use te_quant.load or vLLM."
+            warnings.warn(message, stacklevel=4)
+            return
+
+
+def _warn_of_divided_gemms(outline: Outline) -> None:
     """The formats can hold these, and transformers and `load` can run them."""
     gemms: dict[object, dict[Formats, str]] = defaultdict(dict)
     for name, module in outline.modules.items():
@@ -58,7 +70,7 @@ def warn_of_divided_gemms(outline: Outline) -> None:
     for names in gemms.values():
         if len(names) > 1:
             listed = " and ".join(names.values())
-            warnings.warn(f"vLLM will not load this checkpoint: it needs one format for {listed}.", stacklevel=4)
+            warnings.warn(f"vLLM will not load this checkpoint: it needs one format for {listed}.", stacklevel=5)
             return
 
 

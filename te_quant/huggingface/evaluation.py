@@ -48,6 +48,9 @@ def run_in_advance(shell: Shell, windows: Tensor, track: Callable[[list[Any]], I
 def score(model: Any, windows: Iterable[Tensor], reference: Any = None) -> Scores:
     """Every token of a window but its first is predicted from those before it."""
     models = [model] if reference is None else [model, reference]
+    for each in models:
+        if hasattr(each, "get_output_embeddings") and each.get_output_embeddings() is None:
+            raise QuantizationError(f"{each.name_or_path} has no output layer over its vocabulary, so no perplexity.")
     device = model.get_input_embeddings().weight.device
     sums, count = torch.zeros(4, dtype=torch.float64, device=device), 0
     for window in windows:

@@ -17,8 +17,9 @@ from te_quant.calibration.changes import Changes
 from te_quant.calibration.ranges import calibrate_ranges
 from te_quant.errors import QuantizationError
 from te_quant.export import check, gptq_triton
-from te_quant.export.tensors import warn_of_divided_gemms
+from te_quant.export.tensors import warn_of_readers
 from te_quant.export.unfinished import Unfinished
+from te_quant.hardware import usable_device
 from te_quant.huggingface.expert_groups import ACTIVATION_COPIES, DividedLayer, divisible_experts
 from te_quant.huggingface.parts import Parts, choose_without_data
 from te_quant.huggingface.samples import batch_size, needs_data, require_fit
@@ -68,7 +69,7 @@ def quantize_checkpoint(
     elif samples is None:
         what = method.name if method.changes_weights else "a recipe with calibrated scales"
         raise QuantizationError(f"{what} cannot do without data; pass samples, a tensor of token ids.")
-    shell = Shell(model, _device(device), trust_remote_code=trust_remote_code)
+    shell = Shell(model, usable_device(device), trust_remote_code=trust_remote_code)
     if path.is_relative_to(shell.checkpoint.folder.resolve()):
         raise QuantizationError(f"{path} is in the model's own folder; choose another output.")
     batches: Sequence[Tensor] = ()
@@ -130,17 +131,10 @@ def _calibrate_outside(parts: Parts, recorder: Recorder, batches: Sequence[Tenso
         layer.outcome = Outcome(notes=("rounded to nearest, as it lies outside the decoder layers",))
 
 
-def _device(name: torch.device | str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise QuantizationError(f"the device {name} cannot be used: {str(error).splitlines()[0]}") from error
-
-
 def _check_format(parts: Parts, format: str, method: Method) -> None:
     outline = parts.source.outline
     check(outline, gptq_triton.written_as(format))
-    warn_of_divided_gemms(outline)
+    warn_of_readers(outline, format)
     positive = isinstance(method, GPTQ) and method.positive_zero_points
     for key, layer in parts.layers.items() if format in gptq_triton.FILES else ():
         if not (layer.quantizers.formats["weight"].symmetric or (positive and key not in parts.shell.outside)):

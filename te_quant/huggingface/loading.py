@@ -9,10 +9,12 @@ import transformers
 from torch import Tensor
 
 from te_quant.errors import QuantizationError
+from te_quant.export import modelopt
 from te_quant.export.detection import Quantization, quantization_of
 from te_quant.export.stored import Stored
 from te_quant.formats import Format
 from te_quant.formats.reference import extent_for
+from te_quant.hardware import usable_device
 from te_quant.huggingface.kv_cache import QuantizedCache
 from te_quant.huggingface.names import Matrix, Names, each_expert, matrices
 from te_quant.packed import PackedWeight
@@ -26,6 +28,9 @@ _FORMER_BUFFERS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")
 
 
 def load_model(location: Location, device: Any, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
+    device = usable_device(device)
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise QuantizationError(f"dtype must be a torch.dtype, or None for the checkpoint's own, not {dtype!r}.")
     checkpoint = Checkpoint(location)
     quantization = quantization_of(checkpoint)
     shell = empty_model(checkpoint, dtype, trust_remote_code)
@@ -143,7 +148,7 @@ class PackedReader:
                 stored, quantizers = Stored(self.checkpoint, name, taken=self.taken), Quantizers(kv_cache=_KV_CACHE)
                 quantizers.site.name = name
                 # ModelOpt can leave both out, and serving stacks then take them to be one.
-                present = any(suffix in stored for suffix in suffixes)
+                present = self.quantization.layout is not modelopt or any(suffix in stored for suffix in suffixes)
                 for kind, suffix in zip(("key", "value"), suffixes, strict=True):
                     _hold(quantizers, kind, [stored.scale(suffix) if present else torch.ones(1, 1)])
                 caches[name] = QuantizedCache(quantizers)

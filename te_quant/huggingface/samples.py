@@ -30,8 +30,8 @@ def batch_size(samples: Tensor, device: torch.device) -> int:
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, TypeError) as error:
-        raise QuantizationError(f"{folder} has no tokenizer that can be read: {error}") from error
+    except Exception as error:  # a damaged file raises whatever its parser does
+        raise QuantizationError(f"{folder} has no tokenizer that can be read: {error!r}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up from a config alone
         raise QuantizationError(f"{folder} has no tokenizer; copy the tokenizer's files there.")
     return tokenizer

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,7 +64,8 @@ def with_files(source: Source, model: Model, origin: Any) -> Source:
         folder = None
     generation = json.loads(root.generation_config.to_json_string()) if root.can_generate() else None
     documents = {"generation_config.json": generation} if generation else {}
-    return replace(source, folder=folder, tokenizer=None if is_location else origin, documents=documents)
+    tokenizer, loaded_from = None if is_location else origin, Path(root.name_or_path) if root.name_or_path else None
+    return replace(source, folder=folder, tokenizer=tokenizer, documents=documents, loaded_from=loaded_from)
 
 
 class _Reader:
@@ -79,6 +81,11 @@ class _Reader:
                 f"{self.layers[layer].name}: no Hugging Face checkpoint holds such a layer; skip it."
             )
         self.quantized = {matrix.key: matrix for matrix in self.matrices if self._formats(matrix)}
+        is_pretrained = is_a(model, "transformers.PreTrainedModel")
+        tied = model.get_expanded_tied_weights_keys(all_submodels=True) if is_pretrained else {}
+        self.unties = not self.quantized.keys().isdisjoint([*tied, *tied.values()])
+        # Only what a reader of the exported config ties again may be left out.
+        self.tied = set() if self.unties else {*tied, *tied.values()}
 
     def _layer(self, matrix: Matrix) -> Layer | None:
         return self.layers.get((matrix.place.module, matrix.parameter))
@@ -122,8 +129,7 @@ class _Reader:
             return config
         architecture = own_class(self.model).__name__
         config = json.loads(self.model.config.to_json_string()) | config | {"architectures": [architecture]}
-        tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
-        if not self.quantized.keys().isdisjoint([*tied, *tied.values()]):
+        if self.unties:
             for part in (config, config.get("text_config", {})):
                 part["tie_word_embeddings"] = False
         return config
@@ -151,7 +157,7 @@ class _Reader:
                 key, tensor = f"{place.name}.{name}".lstrip("."), getattr(module, name)
                 if key in self.quantized:
                     entries += self._quantized_entries(self.quantized[key])
-                elif identities[name] not in written:
+                elif identities[name] not in written or key not in self.tied:
                     written.add(identities[name])
                     entries += self.names.tensors(key, tensor.detach()).items()
         return entries

@@ -42,6 +42,8 @@ def find_origin(step: Path, source: Location | None) -> tuple[Blueprint, Setting
         settings = {name: value for name, value in blueprint.settings.items() if name.startswith("yarn_")} | settings
     elif (step.parent / SETTINGS).is_file():
         trained, model = _run_model(step.parent / SETTINGS)
+        if blueprint is None and model and Path(model).is_absolute() and not Path(model).is_dir():
+            raise QuantizationError(f"the run's model is no longer in {model}; name its folder with --source.")
         settings, blueprint = trained.settings, blueprint or (Blueprint.read(model) if model else trained)
     elif blueprint is None:
         raise QuantizationError(

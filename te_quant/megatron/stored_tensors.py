@@ -1,6 +1,7 @@
 """Reading one layer of one tensor from a Megatron distributed checkpoint, without Megatron or a process group."""
 
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -39,7 +40,15 @@ class StoredTensors:
         wanted = ChunkStorageMetadata(torch.Size([layer or 0] + [0] * (len(shape) - 1)), torch.Size(shape))
         planner = _Into(torch.empty(shape, dtype=self.dtype(key), device=self.device))
         plan = LoadPlan(create_read_items_for_chunk_list(key, self._tensors[key], [wanted]))
-        self._reader.read_data(plan, planner).wait()
+        try:
+            self._reader.read_data(plan, planner).wait()
+        except (UnpicklingError, RuntimeError, EOFError) as error:
+            files = ", ".join(
+                dict.fromkeys(self._reader.storage_data[item.storage_index].relative_path for item in plan.items)
+            )
+            raise QuantizationError(
+                f"{self._reader.path}: {key} cannot be read from {files}; copy the checkpoint again."
+            ) from error
         return planner.tensor if layer is None else planner.tensor[0]
 
 

@@ -11,7 +11,7 @@ from te_quant.patches.te_layernorm_mlp import TELayerNormMLP
 from te_quant.patches.te_linear import TELinear
 from te_quant.patches.te_releases import is_grouped_tensor
 from te_quant.patches.torch_layers import Conv1D, Embedding, Router, TorchLinear
-from te_quant.structure import Model, Place, is_a, is_sharded, walk
+from te_quant.structure import Model, Place, is_a, is_from, is_sharded, walk
 from te_quant.weights.fsdp import shards
 from te_quant.weights.offload import offload_hook
 from te_quant.weights.whereabouts import shape_of
@@ -74,6 +74,10 @@ def bypass(place: Place) -> str | None:
             return _OP_FUSER
         if getattr(offload_hook(around.module), "place_submodules", False):
             return "accelerate brings in its weights with a whole block's; dispatch without preload_module_classes"
+        if "make_graphed_forward" in getattr(vars(around.module).get("forward"), "__qualname__", ""):
+            return "a CUDA graph of it was captured unquantized; prepare the model before that"
+    if place.leaf == "dt_proj" and is_from(place.parent and place.parent.module, "transformers"):
+        return "Mamba's mixer reads its weight directly; use another model"
     config = getattr(place.module, "config", None)
     if place.inside("megatron.MoELayer") and getattr(config, "moe_megakernel_backend", None):
         return "the MoE megakernel bypasses its forward pass; turn moe_megakernel_backend off"

@@ -85,10 +85,11 @@ class _Linear(torch.autograd.Function):
         needs_dx, needs_dweight, needs_dbias, _ = ctx.needs_input_grad
         ctx.weights.require_unchanged()
         dx = dweight = None
+        dy = grad.reshape(-1, grad.shape[-1])
         # Before the saved tensors are read: that may run the forward pass again, after which ZeRO-3 frees the weight.
         if needs_dx:
-            dx = grad @ _operand(ctx.quantized, ctx.weights.tensors[0], ctx.transposed).to(grad.dtype)
-        dy = grad.reshape(-1, grad.shape[-1])
+            operand = _operand(ctx.quantized, ctx.weights.tensors[0], ctx.transposed).to(grad.dtype)
+            dx = dy.mm(operand).view(*grad.shape[:-1], operand.shape[1])
         if needs_dweight:
             (x,) = ctx.saved_tensors
             rows = x.reshape(-1, x.shape[-1]).to(dy.dtype)

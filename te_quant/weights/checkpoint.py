@@ -20,7 +20,7 @@ Location = str | PathLike[str]
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
 """What lies beside the weights: configs, the tokenizer, chat templates, the model's own code and its licence."""
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.pt", "gptq_model*.safetensors")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.pt", "*[0-9]bit*.safetensors", "*[0-9]bit*.bin")
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}

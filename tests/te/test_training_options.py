@@ -165,6 +165,14 @@ def test_a_cuda_graph_replays_with_the_weights_and_scales_of_the_moment(graphed,
 
 
 @on_a_gpu
+@pytest.mark.parametrize("graphed", [te.make_graphed_callables, torch.cuda.make_graphed_callables], ids=["te", "torch"])
+def test_a_model_that_was_captured_unquantized_is_refused(graphed):
+    model = graphed(stack(), (sample(),))
+    with pytest.raises(tq.QuantizationError, match="CUDA graph of it was captured unquantized"):
+        tq.prepare(model, "mxfp4")
+
+
+@on_a_gpu
 def test_a_cuda_graph_of_experts_follows_their_weights_and_token_counts():
     case = Case("grouped", torch.bfloat16, fused=True, bias=False).quantize("nvfp4")
     counts, graph, side = torch.tensor(case.splits, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
