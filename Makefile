@@ -27,7 +27,9 @@ test-releases: .venv/test-ready $(addprefix .venv/releases/transformer-engine-, 
 # In the active environment, which must have Transformer Engine, Megatron-Core 0.21 and pytest. One card is enough.
 test-gpu:
 	$(PYTHON) -m pytest tests/te
-	$(PYTHON) -m pytest tests/test_kernels.py tests/test_api.py tests/test_examples.py
+	$(PYTHON) -m pytest tests/test_kernels.py tests/test_encoded.py tests/test_packed_gemm.py tests/test_gptq_solver.py
+	$(PYTHON) -m pytest tests/test_api.py tests/test_methods.py tests/test_export.py tests/test_load.py tests/test_eval.py
+	$(PYTHON) -m pytest tests/test_layerwise.py tests/test_post_training.py tests/test_cli.py tests/test_examples.py
 	$(PYTHON) -m pytest tests/test_transformers_layers.py tests/test_offload.py tests/test_low_memory.py tests/test_trainer.py
 	$(PYTHON) -m tests.support.launch 2 -m pytest -x tests/sharded -k 'not zero'
 	$(PYTHON) -m tests.support.launch 1 -m pytest -rP tests/ranks

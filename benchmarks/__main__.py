@@ -1,4 +1,4 @@
-"""python -m benchmarks [kernels] [steps] [calibration] [memory] [startup] [packed] [export] [huggingface]"""
+"""python -m benchmarks [kernels] [steps] [calibration] [memory] [startup] [packed] [export] [huggingface] [loading]"""
 
 import argparse
 import json

@@ -11,7 +11,8 @@ from typing import Any
 from te_quant.errors import QuantizationError
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
-_OTHER_FILES = (".txt", ".text", ".md", ".csv", ".gz", ".parquet")
+_OTHER_FILES = (".txt", ".text", ".md", ".csv")
+_UNREAD_FILES = (".gz", ".parquet")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PENN = {"path": "ptb-text-only/ptb_text_only", "revision": "refs/convert/parquet", "data_dir": "penn_treebank"}
 _SHORT_NAMES: dict[str, dict[str, str]] = {
@@ -32,9 +33,11 @@ def read_dataset(
     """
     path, name = Path(dataset).expanduser(), str(dataset).partition(":")[0]
     is_name = _HUB_NAME.fullmatch(name) and not name.lower().endswith(_JSON_LINES + _OTHER_FILES)
+    if path.suffix.lower() in _UNREAD_FILES:
+        raise QuantizationError(f"{path} is not plain text; put it in a folder of its own, and name the folder.")
     is_file = path.is_file() or not (is_name or Path(name).expanduser().is_dir())
     if is_file and path.suffix.lower() not in _JSON_LINES:
-        texts, separator = (line.removesuffix("\n") + "\n" for line in _lines(path) if empty_lines or line != "\n"), ""
+        texts, separator = (line.removesuffix("\n") + "\n" for line in _lines(path) if empty_lines or line.strip()), ""
     else:
         records = _json_lines(path) if is_file else _rows(str(dataset))
         texts = (_text(record, where, tokenizer) for where, record in records)
@@ -98,7 +101,10 @@ def _text(record: object, where: str, tokenizer: Any) -> str:
     if (messages := fields.get("messages")) is not None:
         text = _conversation(messages, where, tokenizer)
     elif not isinstance(text := fields.get("text"), str):  # type: ignore[assignment]
-        found = f"it has {', '.join(map(repr, fields))}" if fields else f"it is {json.dumps(record)[:40]}"
+        has_others = fields and "text" not in fields
+        found = (
+            f"it has {', '.join(map(repr, fields))}" if has_others else f"it is {json.dumps(record, default=str)[:40]}"
+        )
         raise QuantizationError(f'{where} needs a string under "text", or a list under "messages"; {found}.')
     if half := re.search("[\ud800-\udfff]", text):
         raise QuantizationError(f"{where} holds {half[0]!a}, which is half of a character; remove it.")

@@ -16,6 +16,8 @@ def is_hopper(device: torch.device) -> bool:
 def usable_device(name: torch.device | str | None) -> torch.device:
     """The device of this name, or without one the GPU if there is one."""
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        probe = torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        probe.item()
     except (RuntimeError, AssertionError) as error:
         raise QuantizationError(f"the device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
+    return probe.device

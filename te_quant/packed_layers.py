@@ -120,12 +120,24 @@ class _ExpertsForward:
         )
 
 
+class _LinearForward:
+    """ZeRO-3 replaces `F.linear` for good, with a function that knows only tensors."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return self.module.weight.forward(input, self.module.bias)
+
+
 def install(module: nn.Module, parameter: str, gemm: PackedGemm) -> None:
     """Put a packed weight in the place of one of a module's parameters."""
     del module._parameters[parameter]
     module.add_module(parameter, gemm.train(module.training))
     if len(gemm.shape) == 3:
         vars(module)[forward_name(module)] = _ExpertsForward(module)
+    elif type(module).forward is nn.Linear.forward:
+        vars(module)[forward_name(module)] = _LinearForward(module)
 
 
 def forbid_save_pretrained(model: Model) -> None:

@@ -44,6 +44,10 @@ class Site:
         """Whether a fused norm's output can leave the layer, in which case it must leave unquantized."""
         return True
 
+    def loads_only_known_keys(self) -> bool:
+        """Whether checkpoints reach it through `torch.distributed.checkpoint`, which skips the keys that it lacks."""
+        return False
+
     def chosen_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each of `CHOSEN` that this layer can hold."""
         return {}
@@ -212,7 +216,7 @@ class Quantizers(nn.Module):
                 raise QuantizationError(
                     f"{self.site.name}: cannot hold {name} of shape {tuple(tensor.shape)}; {expected}."
                 )
-            if name in CHOSEN and (tensor is None or current is None or current.device != tensor.device):
+            if name in CHOSEN and (tensor is None or current is None or not _is_like(current, tensor)):
                 self._buffers[name] = None if tensor is None else _normal(tensor.clone(), tensor.device)
             elif current is not None:  # in place, because a CUDA graph may hold its address
                 current = self._buffers[name] = _normal(current, current.device)
@@ -232,12 +236,29 @@ class Quantizers(nn.Module):
         self.switches.forget_weight()
         return self
 
+    @property
+    def holds_weight_scales(self) -> Tensor:
+        return torch.tensor(any(self._buffers[name] is not None for name in CHOSEN), device="cpu")
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if "weight" in self.formats and self.site.loads_only_known_keys():
+            destination[prefix + "holds_weight_scales"] = self.holds_weight_scales
+
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *details: Any) -> None:
         """Scales belong to the weights that they came with, so new weights let all other scales go."""
         _metadata, _strict, _missing, unexpected, errors = details
         incoming = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         device, self.switches.weights_loading_on = self.switches.weights_loading_on, None
         held: dict[str, Tensor | None] = dict.fromkeys(self._buffers) if device else {}
+        if (expected := incoming.pop("holds_weight_scales", None)) is not None and not expected:
+            incoming = {name: tensor for name, tensor in incoming.items() if name not in CHOSEN}
+            held |= dict.fromkeys(CHOSEN)
+        elif expected and incoming.keys().isdisjoint(CHOSEN):
+            errors.append(
+                f"{self.site.name}: the checkpoint has weight scales that a calibration method chose, and the loader "
+                "skipped them; run that method on the model before loading."
+            )
         for name, tensor in incoming.items():
             if name in self._buffers:
                 held[name] = tensor.to(device or self.site.device())
@@ -274,6 +295,10 @@ class Switches:
         if self.reused is not None:
             self.reused.kept = None  # a graph that is still alive must not pin the copy
             self.reused = None
+
+
+def _is_like(x: Tensor, other: Tensor) -> bool:
+    return (x.shape, x.device) == (other.shape, other.device)
 
 
 def _is_calibrated(extent: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """`--dataset` in each of its forms."""
 
+import gzip
 import json
 
 import pytest
@@ -18,7 +19,7 @@ JSON_LINES = [json.dumps({"text": line, "id": 1}) for line in LINES]
 @pytest.mark.parametrize(("name", "lines"), [("data.txt", LINES), ("DATA.JSONL", JSON_LINES)])
 def test_files_as_windows_saves_them_and_with_blank_lines(name, lines, tmp_path):
     (clean := tmp_path / f"clean-{name}").write_text("\n".join(lines) + "\n")
-    (messy := tmp_path / name).write_bytes("\r\n\r\n".join(["", *lines]).encode("utf-8-sig"))
+    (messy := tmp_path / name).write_bytes("\r\n\r\n \t\r\n".join(["", *lines]).encode("utf-8-sig"))
     assert read_dataset(messy, empty_lines=False) == read_dataset(clean)
     assert read_samples(messy, word_tokenizer(), 4, 10).flatten().tolist() == TOKENS[:40]
 
@@ -56,7 +57,7 @@ def test_messages_take_the_chat_template_and_one_first_token(tmp_path):
     [
         ('{"text": "w1"', "line 402 is not JSON"),
         ('{"content": "w1"}', "line 402 needs a string under \"text\".* it has 'content'"),
-        ('{"text": null}', "line 402 needs a string"),
+        ('{"text": null}', "line 402 needs a string .* it is .*null"),
         ('["w1"]', r'line 402 needs a string .* it is \["w1"\]'),
         ('{"messages": ["w1"]}', 'line 402: "messages" must be a list of objects'),
         ('{"messages": [{"role": "user"}]}', 'line 402: .*"content" must be a string'),
@@ -67,6 +68,14 @@ def test_a_bad_line_is_named_even_beyond_the_samples(line, message, tmp_path):
     (path := tmp_path / "data.jsonl").write_text("\n".join([*JSON_LINES, "", line]))
     with pytest.raises(QuantizationError, match=message):
         read_samples(path, word_tokenizer(), 1, 4)
+
+
+def test_a_compressed_file_is_read_through_its_folder(tmp_path):
+    pytest.importorskip("datasets")
+    (path := tmp_path / "data.jsonl.gz").write_bytes(gzip.compress("\n".join(JSON_LINES).encode()))
+    with pytest.raises(QuantizationError, match="name the folder"):
+        read_dataset(path)
+    assert read_dataset(tmp_path) == "\n\n".join(LINES)
 
 
 def test_too_little_data_and_none(tmp_path):

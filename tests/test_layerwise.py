@@ -218,7 +218,7 @@ def test_only_the_same_run_resumes(tmp_path):
         quantize_checkpoint(**run, progress=stop_after_one_layer)
     assert not out.exists()
     others = {"recipe": {"recipe": "w8a16"}, "method": {"method": GPTQ(0.1)}, "format": {"format": "gptq"}}
-    others |= {"data": {"samples": SAMPLES.flip(1)}, "model": {"model": save("llama", tmp_path / "other")}}
+    others |= {"data": {"samples": SAMPLES.flip(1)}, "model": {"model": shutil.copytree(source, tmp_path / "other")}}
     for name, change in others.items():
         with pytest.raises(QuantizationError, match=f"had another {name}; repeat its settings"):
             quantize_checkpoint(**run | change)
@@ -262,7 +262,8 @@ LAST = "model.layers.1.mlp.down_proj.weight"
         ({"recipe": "fp8", "samples": None}, None, "cannot do without data"),
         ({"recipe": "fp8", "format": "gptq"}, None, "GPTQ holds integers"),
         ({"method": "gptq", "samples": SAMPLES + 96}, None, "more than the model's 96 ids"),
-        ({"device": "cuda:99"}, None, "the device cuda:99 cannot be used"),
+        ({"device": "cuda:99"}, None, "the device 'cuda:99' cannot be used"),
+        ({"device": "meta"}, None, "the device 'meta' cannot be used"),
         ({"recipe": Recipe.preset("w8a16", symmetric=False), "format": "gptq-triton"}, None, "zero point of 0"),
         ({}, lambda weights: weights.pop(LAST), f"{LAST} is missing"),
         ({}, lambda weights: weights.update({LAST: torch.ones(3, 3)}), f"{LAST} has shape"),

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import te_quant as tq
@@ -96,6 +97,42 @@ def test_folding_keeps_the_unquantized_model_as_it_was(method, kind, unscaled):
     assert relative_error(logits(tq.remove(model)), expected) < 1e-5
 
 
+@pytest.mark.parametrize("kind", ["gemma", "olmo2"])
+def test_a_producer_that_is_nearly_right_is_not_taken(kind):
+    """Gemma's added one is small beside large gains, and a SiLU is nearly linear on small values."""
+    sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, num_attention_heads=4, num_key_value_heads=4, pad_token_id=0
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+    for name, parameter in model.named_parameters():
+        if kind == "gemma" and name.endswith("layernorm.weight"):
+            parameter.data.uniform_(25, 150)
+    expected = logits(model)
+    assert not tq.report(tq.quantize(model, INT4, forward_loop, method="smoothquant"))[
+        "model.layers.0.mlp.down_proj"
+    ].notes
+    assert relative_error(logits(tq.remove(model)), expected) < 1e-4
+
+
+def test_a_layer_may_add_to_its_input_in_place():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(32, 32, device=DEVICE)
+
+        def forward(self, x):
+            return x.add_(self.linear(x)) if in_place else x + self.linear(x)
+
+    found, x = [], torch.randn(2, 256, 32, device=DEVICE)
+    for in_place in (False, True):  # noqa: B007
+        torch.manual_seed(0)
+        blocks = nn.ModuleList([Block(), Block()])
+        tq.quantize(blocks, INT4, lambda blocks: [blocks[1](blocks[0](rows.clone())) for rows in x], method="gptq")
+        found.append(blocks.state_dict())
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("true_sequential", [False, True])
 def test_each_layer_is_solved_for_the_inputs_that_it_will_get(true_sequential):
     model, inputs = with_outliers(), []
@@ -122,8 +159,13 @@ def test_layers_that_form_no_chain_give_the_same_result():
         assert torch.equal(model.get_submodule(name).weight, broken.get_submodule(name).weight)
 
 
-def test_an_included_output_layer_is_calibrated_and_rounded():
-    model = tq.quantize(with_outliers(), Recipe.preset("fp8", include=["lm_head"]), forward_loop, method="gptq")
+@pytest.mark.parametrize("chain", [True, False])
+def test_an_included_output_layer_is_calibrated_and_rounded(chain):
+    model = with_outliers(tie_word_embeddings=True)
+    model.model.layers[0].register_forward_hook(lambda module, args, output: output if chain else output + 0)
+    embedding = model.model.embed_tokens.weight.detach().clone()
+    tq.quantize(model, Recipe.preset("fp8", include=["lm_head"]), forward_loop, method="gptq")
+    assert torch.equal(model.model.embed_tokens.weight, embedding)
     assert "outside the decoder layers" in tq.report(model)["lm_head"].notes[0]
     assert "input" in tq.report(model)["lm_head"].scales
 
@@ -204,6 +246,12 @@ def test_percentile_and_mse_clip_rare_values():
         (lambda: GPTQ(damping=-1), "gptq's damping must be a number from 0 to 1"),
         (lambda: GPTQ(activation_order="yes"), "true or false"),
         (lambda: SmoothQuant(float("nan")), "alpha must be"),
+        (
+            lambda: tq.quantize(
+                tiny(), "w4a16", lambda m: m.generate(BATCHES[0], min_new_tokens=2, max_new_tokens=2), method="gptq"
+            ),
+            "generation",
+        ),
         (lambda: tq.quantize(tiny(), "w4a16", method="awq"), "awq needs data"),
         (lambda: tq.quantize(tiny(), "w4a16", lambda model: None, method="gptq"), "ran neither"),
     ],

@@ -4,6 +4,7 @@ import accelerate
 import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import te_quant as tq
 from tests.support.language_models import IDS, tiny
@@ -92,6 +93,41 @@ def test_every_parameter_is_written_back_once_even_after_an_error(both):
         with tq.weight_access(each.lm_head):  # and so the embedding
             each.lm_head.weight.neg_()
     assert_same_logits(model, plain)
+
+
+def test_a_tie_is_kept_or_the_change_refused_on_a_model_never_seen_whole(both, request):
+    model, plain = both()
+    if "chained" in request.node.name:
+        with pytest.raises(tq.QuantizationError, match=r"lm_head\.weight may be tied to model\.embed_tokens"):
+            tq.weight_access(model.lm_head).__enter__()
+        with tq.weight_access(model):
+            pass
+    for each in (model, plain):
+        with tq.weight_access(each.lm_head):
+            each.lm_head.weight.neg_()
+    assert_same_logits(model, plain)
+
+
+def test_offloaded_weights_pass_gradients_on_only_if_frozen(both):
+    model, plain = (tq.quantize(each, "w4a16") for each in both())
+    with pytest.raises(tq.QuantizationError, match=r"layers\.1\..*: an offloaded weight cannot be trained"):
+        model(IDS).logits.sum().backward()
+    x = torch.randn(1, 8, plain.config.hidden_size, dtype=plain.dtype, device=DEVICE, requires_grad=True)
+    outputs = (each.requires_grad_(False)(inputs_embeds=x).logits.sum() for each in (model, plain))
+    torch.testing.assert_close(*(torch.autograd.grad(output, x) for output in outputs))
+
+
+@pytest.mark.parametrize("autocast", [False, True] if GPU else [True])
+def test_no_view_of_the_experts_outlives_the_forward_pass(autocast):
+    """ZeRO-3 frees a weight by giving the parameter other data."""
+    model = tq.quantize(tiny("qwen3_moe", torch.float32 if autocast else torch.bfloat16), "w4a16")
+    with torch.autocast(torch.device(DEVICE).type, torch.bfloat16, autocast):
+        loss = model(IDS).logits.sum()
+    weight = model.model.layers[0].mlp.experts.down_proj
+    expected = torch.autograd.grad(loss, model.model.embed_tokens.weight, retain_graph=True)
+    storage, weight.data = StorageWeakRef(weight.untyped_storage()), weight.data.clone()
+    assert storage.expired()
+    torch.testing.assert_close(torch.autograd.grad(loss, model.model.embed_tokens.weight), expected)
 
 
 def test_reading_writes_nothing(both, tmp_path):

@@ -159,6 +159,15 @@ def test_through_megatron_with_tensor_parallelism_and_a_kv_cache(tmp_path):
         torch.testing.assert_close(got[key].float(), x.float(), rtol=1e-2 if GPU else 1e-4, atol=0)
 
 
+def test_through_megatron_shows_progress_and_the_experts_of_every_rank(tmp_path):
+    command = "-m", "te_quant", "quantize", *arguments("mixtral", tmp_path), "--samples", 8
+    tiny("mixtral", num_local_experts=4, num_hidden_layers=2).save_pretrained(tmp_path / "source")
+    options = "--group-size", 16, "--method", "gptq", "--ep", 2
+    output = run([*command, "--output", tmp_path / "out", *options], ranks=2)
+    assert output.count("Layer 1/2 done") == output.count("layers.1.self_attention.linear_proj") == 1
+    assert output.count("(EP rank 0)") == output.count("(EP rank 1)") >= 4
+
+
 PEAKS = """
 import re, sys, torch
 from pathlib import Path

@@ -42,6 +42,8 @@ def main(arguments=None):
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(settings.device)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokens = torch.tensor(tokenizer(args.text.read_text(encoding="utf-8")).input_ids)
+    if len(tokens) < args.sequence_length:
+        parser.error(f"{args.text} has {len(tokens)} tokens, which is less than one sequence.")
     sequences = tokens.unfold(0, args.sequence_length, args.sequence_length)
 
     def forward_loop(model):

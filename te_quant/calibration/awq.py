@@ -30,7 +30,7 @@ def calibrate(block: Block, peers: Ranks, changes: Changes) -> None:
                 layer.outcome = Outcome(notes=(UNSCALED,))
         else:
             scales = torch.cat([_best_scales(moments, experts) for experts in batches(moments.layers[0])])
-            fold(moments.layers, producer, scales, changes)
+            scales = fold(moments.layers, producer, scales, changes)
         # A floor, so that a channel which was quiet here is not clipped at will.
         importances.append((energies + 0.01 * energies.mean(1, keepdim=True) + 1e-30) / scales.square())
     for moments, importance in zip(inputs, importances, strict=True):  # only now has every fold been made

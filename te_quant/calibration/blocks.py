@@ -1,6 +1,6 @@
 """A model's decoder layers, and the calls that each would get, so that one can run without the others."""
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -40,7 +40,8 @@ class Block:
     states: list[Any]
 
     def output(self, batch: int) -> Any:
-        return self.calls[batch](self.module, self.states[batch])
+        state = self.states[batch]  # which a layer may add to in place
+        return self.calls[batch](self.module, state.clone() if isinstance(state, Tensor) else state)
 
     def run(self, before_each: Callable[[], object] = lambda: None) -> None:
         for batch in range(len(self.calls)):
@@ -80,6 +81,7 @@ class Recorder:
         self.states: list[Tensor] = []
         self.is_chain = bool(stack)
         self._last: Tensor | None = None
+        self._has_skipped = False
         self._others: list[Any] = []
         self._wrap: Callable[[Tensor], Any] | None = None
 
@@ -96,17 +98,20 @@ class Recorder:
         def forward(*args: Any, **kwargs: Any) -> Any:
             given: dict[Any, Any] = dict(enumerate(args)) | kwargs
             slot = next((key for key, value in given.items() if isinstance(value, Tensor)), None)
-            self.is_chain &= slot is not None and (index == 0 or given[slot] is self._last)
+            self.is_chain &= slot is not None and (index == 0 or _is_same(given[slot], self._last))
             self.is_chain &= not any(value is other for value in given.values() for other in self._others)
+            if not self.is_chain and self._has_skipped:
+                raise Enough  # the layers that follow may need what the skipped ones leave behind
             if not self.is_chain:
                 return self._overrides[index](*args, **kwargs)
             self.calls[index].append(_replayable(args, kwargs, slot))
             if index == 0:
-                self.states.append(given[slot])
+                _require_no_past(given.values())
+                self.states.append(given[slot].clone())
             if self.stop and index == len(self.stack) - 1 and self._wrap is not None:
                 raise Enough
             if self._wrap is not None and not self.with_outputs:
-                self._last = given[slot].detach()
+                self._last, self._has_skipped = given[slot].detach(), True
                 return self._wrap(self._last)
             return self._learn(self._overrides[index](*args, **kwargs), given[slot])
 
@@ -146,6 +151,17 @@ class Recorder:
         )
 
 
+def _is_same(x: Tensor, other: Tensor | None) -> bool:
+    return other is not None and (x.data_ptr(), x.shape, x.stride()) == (other.data_ptr(), other.shape, other.stride())
+
+
+def _require_no_past(arguments: Iterable[Any]) -> None:
+    if any(is_a(value, "transformers.Cache") and value.get_seq_length() for value in arguments):
+        raise QuantizationError(
+            "this method cannot calibrate on generation; have the forward loop pass whole sequences."
+        )
+
+
 def _is_attention_map(value: object) -> bool:
     """BLOOM's layers return theirs whether or not anything asks for it."""
     return isinstance(value, Tensor) and value.dim() == 4 and value.shape[2] == value.shape[3]
@@ -168,11 +184,15 @@ def record_blocks(model: Model, run: Callable[[], object], with_outputs: bool) -
     """The model's decoder layers. Where they form no chain, the whole model is run again for each of them."""
     roots = [unwrap(chunk) for chunk in chunks(model)]
     whole: list[Call] = []
-    with ExitStack() as hooks:
-        recorders = [hooks.enter_context(Recorder(decoder_layers(root), with_outputs)) for root in roots]
-        note = lambda _, args, kwargs: whole.append(_replayable(args, kwargs, None))  # noqa: E731
-        hooks.enter_context(roots[0].register_forward_pre_hook(note, with_kwargs=True))
-        run()
+    note = lambda _, args, kwargs: whole.append(_replayable(args, kwargs, None))  # noqa: E731
+    with roots[0].register_forward_pre_hook(note, with_kwargs=True):
+        try:
+            with ExitStack() as stack:
+                recorders = [stack.enter_context(Recorder(decoder_layers(root), with_outputs)) for root in roots]
+                run()
+        except Enough:
+            whole.clear()
+            run()
     if all(recorder.is_chain for recorder in recorders):
         return [block for recorder in recorders for block in recorder.blocks()]
     if with_outputs or len(roots) > 1 or not whole:
@@ -180,6 +200,4 @@ def record_blocks(model: Model, run: Callable[[], object], with_outputs: bool) -
             "the forward loop ran neither the model nor a chain of decoder layers; have it call the model."
         )
     parts = [found for part in decoder_layers(roots[0]) if (found := layers(part))]
-    inside = {layer for part in parts for layer in part}
-    parts.append([layer for layer in layers(model) if layer not in inside])
-    return [Block(roots[0], part, whole, [None] * len(whole)) for part in parts if part]
+    return [Block(roots[0], part, whole, [None] * len(whole)) for part in parts or [layers(model)] if part]

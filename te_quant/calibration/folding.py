@@ -20,9 +20,12 @@ from te_quant.collectives import reduce_max
 from te_quant.patches.layer import Layer
 from te_quant.patches.layer import layers as quantized_layers
 from te_quant.structure import Ranks
+from te_quant.weights import weight_access
 
 TOLERANCE = 0.05
-"""Of what the scales do to the block's output if nothing makes up for them."""
+"""Of what scales around two do to the block's output if nothing makes up for them."""
+_MILD, _HARSH = (0.5, 1.0, 2.0), (0.25, 1.0, 16.0)
+"""Powers of two, so that a right producer changes next to nothing. One that is nearly right fails on the harsh ones."""
 
 UNSCALED = "inputs not scaled, as no weight before it can take the scales"
 
@@ -32,6 +35,8 @@ class Producer(NamedTuple):
 
     module: nn.Module
     divide: Callable[[Tensor], None]
+    nearest: Callable[[Tensor], Tensor] = Tensor.detach
+    """The scales next to these that `divide` can apply exactly."""
 
 
 class Folder:
@@ -44,9 +49,10 @@ class Folder:
         """Of the input that these layers share. The first of a layer's experts is tried for all of them."""
         candidates, key = list(self._candidates(layers)), layers[0].place.shared_name
         if key not in self._known:
-            limit = TOLERANCE * self._disturbance(layers, None) if candidates else 0
-            fitting = (index for index, each in enumerate(candidates) if self._disturbance(layers, each) < limit)
-            self._known[key] = next(fitting, None)
+            errors = {index: self._disturbance(layers, each, _HARSH) for index, each in enumerate(candidates)}
+            best = min(errors, key=errors.__getitem__, default=None)
+            fits = best is not None and errors[best] < TOLERANCE * self._disturbance(layers, None, _MILD)
+            self._known[key] = best if fits else None
         return None if (index := self._known[key]) is None else candidates[index]
 
     def _candidates(self, layers: Sequence[Layer]) -> Iterator[Producer]:
@@ -61,11 +67,11 @@ class Folder:
                 if (gain := module._parameters.get(name)) is not None and getattr(gain, "ds_shape", gain.shape) == (
                     width,
                 ):
-                    yield from (Producer(module, partial(_divide_gain, module, name, offset)) for offset in (0, 1))
+                    yield Producer(module, partial(_divide_gain, module, name, 0))
+                    yield Producer(module, partial(_divide_gain, module, name, 1), partial(_reachable, module, name))
 
-    def _disturbance(self, layers: Sequence[Layer], producer: Producer | None) -> float:
-        """Powers of two, so that a right producer changes next to nothing even in BF16."""
-        scales = 2.0 ** (torch.arange(whole_width(layers[0]), device="cpu") % 3 - 1)
+    def _disturbance(self, layers: Sequence[Layer], producer: Producer | None, choices: Sequence[float]) -> float:
+        scales = torch.tensor(choices, device="cpu")[torch.arange(whole_width(layers[0]), device="cpu") % len(choices)]
         trial = Changes()
         try:
             fold(layers, producer, scales.expand(len(layers[0].matrices()), -1), trial)
@@ -87,13 +93,18 @@ def bounded(scales: Tensor) -> Tensor:
     return torch.where(alive, logs - logs.sum(1, keepdim=True) / alive.sum(1, keepdim=True), 0).exp().clamp(1 / 64, 64)
 
 
-def fold(layers: Sequence[Layer], producer: Producer | None, scales: Tensor, changes: Changes) -> None:
-    """Multiply the layers' columns by [matrix, in] scales, and have the producer divide its outputs by them."""
+def fold(layers: Sequence[Layer], producer: Producer | None, scales: Tensor, changes: Changes) -> Tensor:
+    """Multiply the layers' columns by [matrix, in] scales, and have the producer divide its outputs by them.
+
+    Returns the scales as they were applied.
+    """
+    scales = scales if producer is None else producer.nearest(scales)
     own = own_part(layers[0], scales)
     for layer in layers:
         changes.make(layer.module, partial(_multiply_columns, layer, own))
     if producer is not None:
         changes.make(producer.module, partial(producer.divide, own))
+    return scales
 
 
 def _multiply_columns(layer: Layer, scales: Tensor) -> None:
@@ -111,6 +122,15 @@ def _divide_rows(layer: Layer, rows: slice, scales: Tensor) -> None:
         biases, divisors.flatten().split([len(bias) for bias in biases]) if biases else (), strict=True
     ):
         bias.copy_(bias / divisor.to(bias.device))
+
+
+def _reachable(module: Any, name: str, scales: Tensor) -> Tensor:
+    """A 16-bit weight just above -1 has few values to give a small gain."""
+    with weight_access(module, write=False, recurse=False):
+        weight = module._parameters[name].to(scales.device, copy=True)
+    gain = weight.float() + 1
+    reached = gain / ((gain / scales - 1).to(weight.dtype).float() + 1)
+    return torch.where(reached.isfinite() & (reached > 0), reached, 1)
 
 
 def _divide_gain(module: Any, name: str, offset: int, scales: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Taking a method through a model, or through one of its decoder layers."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,9 +24,19 @@ from te_quant.weights.access import runnable
 from te_quant.weights.masters import master_refresher
 
 ForwardLoop = Callable[[Any], object]
+Progress = Callable[[int, int], object]
+"""Is told how many of how many decoder layers are done."""
+
+OUTSIDE = Outcome(notes=("rounded to nearest, as it lies outside the decoder layers",))
 
 
-def calibrate_model(model: Model, forward_loop: ForwardLoop | None, method: Method, optimizer: Any = None) -> None:
+def calibrate_model(
+    model: Model,
+    forward_loop: ForwardLoop | None,
+    method: Method,
+    optimizer: Any = None,
+    progress: Progress = lambda done, total: None,
+) -> None:
     """Nothing changes on any rank unless all of it can."""
     peers = ranks(model)
     with together(peers.all):
@@ -42,8 +53,10 @@ def calibrate_model(model: Model, forward_loop: ForwardLoop | None, method: Meth
         with together(peers.all):
             with watched_by(rest):
                 blocks = record_blocks(model, run, with_outputs=bool(peers.pipeline))
+            _require_own_weights(model, [layer for block in blocks for layer in block.layers])
             try:
-                for block in blocks:
+                for done, block in enumerate(blocks):
+                    progress(done, len(blocks))
                     rest = {layer: None for layer in rest if layer not in block.layers}
                     with watched_by(rest):  # a block can be the whole model, whose earlier layers then run again
                         calibrate_block(block, method, Ranks(peers.stage), changes)
@@ -51,11 +64,12 @@ def calibrate_model(model: Model, forward_loop: ForwardLoop | None, method: Meth
                         changes.revert()
             finally:
                 changes.revert()
+            progress(len(blocks), len(blocks))
         if reduce_max(torch.tensor([float(bool(rest))], device="cpu"), peers.pipeline).item():
             with watched_by(dict.fromkeys(layers)):
                 calibrate_ranges(list(rest), peers, run, Max())
             for layer in rest:
-                layer.outcome = Outcome(notes=("rounded to nearest, as it lies outside the decoder layers",))
+                layer.outcome = OUTSIDE
     changes.commit()
     refresh_masters()
 
@@ -74,6 +88,15 @@ def calibrate_block(block: Block, method: Method, peers: Ranks, changes: Changes
         elif isinstance(method, AWQ):
             awq.calibrate(block, peers, changes)
         _calibrate_scales(block.layers, peers, block.advance, method)
+
+
+def _require_own_weights(model: Model, layers: Sequence[Layer]) -> None:
+    holders = Counter(parameter for module in modules(model) for parameter in module.parameters(recurse=False))
+    for layer in layers:
+        if any(holders[parameter] > 1 for parameter in layer.module.parameters(recurse=False)):
+            raise QuantizationError(
+                f"{layer.name}: another module shares the weight that this method would change; skip it."
+            )
 
 
 def _calibrate_scales(layers: Sequence[Layer], peers: Ranks, run: Callable[[], object] | None, method: Method) -> None:

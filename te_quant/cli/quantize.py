@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 _NAMES = {"rtn": "max"} | {name: name for name in METHODS}
 _UNITS = {"": 1} | {
-    f"{letter}{infix}b": base ** (power + 1)
+    f"{letter}{ending}": base ** (power + 1)
     for power, letter in enumerate("kmgt")
-    for infix, base in (("", 1000), ("i", 1024))
+    for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
 _KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 """torch keeps 1,024 CPU kernels of about half a megabyte, one for each shape, and experts keep making new ones."""
@@ -162,11 +162,14 @@ def _in_megatron(
 
     console = main_console()
     with megatron_runtime() as runtime:
+        from te_quant.huggingface.layerwise import Step
         from te_quant.megatron.gpt import Layout
         from te_quant.megatron.post_training import quantize_in_megatron
 
         quiet_megatron()
         console.print(f"Running {runtime}.")
-        report = quantize_in_megatron(runtime, Layout(**sizes), model, recipe, output, samples, method, format)
+        job = runtime, Layout(**sizes), model, recipe, output, samples, method, format
+        with layer_progress(console) as show:
+            report = quantize_in_megatron(*job, progress=lambda done, total: show(Step(done, total)))
     print_layers(console, report)
     print_summary(console, report, format, output)

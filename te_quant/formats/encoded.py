@@ -121,10 +121,12 @@ def _floats(element: str, device: torch.device) -> Tensor:
 def _bit_patterns(numbers: Tensor, format: Format) -> Tensor:
     if format.is_integer:
         return numbers.add_(code_offset(format)).to(torch.uint8)
+    # A pattern counts the grid's values up to its own: the subnormal ones, and then the normal ones.
     grid, size = ELEMENTS[format.element], numbers.abs()
-    rebiased = (size.view(torch.int32) >> (23 - grid.mantissa_bits)) - ((grid.min_exponent + 126) << grid.mantissa_bits)
-    patterns = torch.where(size < 2.0**grid.min_exponent, (size / grid.smallest).int(), rebiased).to(torch.uint8)
-    return patterns.add_(numbers < 0, alpha=2 ** (grid.bits - 1))
+    normal = (size.view(torch.int32) >> (23 - grid.mantissa_bits)).sub_((grid.min_exponent + 127) << grid.mantissa_bits)
+    steps = size.clamp_(max=2.0**grid.min_exponent).div_(grid.smallest)
+    signs = numbers.sign().clamp_(max=0)
+    return normal.clamp_(min=0).add_(steps.sub_(signs, alpha=2 ** (grid.bits - 1)).int()).to(torch.uint8)
 
 
 def _append_axis(x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from te_quant import __version__
 from te_quant.calibration import calibrate_block
 from te_quant.calibration.blocks import Block, Recorder
 from te_quant.calibration.changes import Changes
+from te_quant.calibration.procedure import OUTSIDE
 from te_quant.calibration.ranges import calibrate_ranges
 from te_quant.errors import QuantizationError
 from te_quant.export import check, gptq_triton
@@ -25,7 +26,6 @@ from te_quant.huggingface.parts import Parts, choose_without_data
 from te_quant.huggingface.samples import batch_size, needs_data, require_fit
 from te_quant.huggingface.shell import Shell
 from te_quant.methods import GPTQ, Method
-from te_quant.patches.layer import Outcome
 from te_quant.preparation import attach
 from te_quant.recipe import Recipe
 from te_quant.reporting import LayerReport, Report
@@ -128,7 +128,7 @@ def _calibrate_outside(parts: Parts, recorder: Recorder, batches: Sequence[Tenso
             calibrate_ranges(layers, Ranks(), lambda: parts.shell.run(batches), method)
     choose_without_data(layers, method)
     for layer in layers if method.changes_weights else ():
-        layer.outcome = Outcome(notes=("rounded to nearest, as it lies outside the decoder layers",))
+        layer.outcome = OUTSIDE
 
 
 def _check_format(parts: Parts, format: str, method: Method) -> None:
@@ -180,7 +180,7 @@ def _memory_of(device: torch.device) -> int:
 def _settings(shell: Shell, recipe: Recipe, method: Method, format: str, batches: Sequence[Tensor]) -> dict[str, Any]:
     """All that a run's result depends on. Hashing the weights would take as long as rounding them."""
     checkpoint, data = shell.checkpoint, sha256()
-    files = {file.name: file.stat() for file in set(map(checkpoint.file, checkpoint))}
+    files = {str(file.resolve()): file.stat() for file in set(map(checkpoint.file, checkpoint))}
     for batch in batches:
         data.update(str(batch.tolist()).encode())
     return {

@@ -1,5 +1,7 @@
 """`te-quant quantize` through Megatron: the model is spread over ranks, with no optimizer and no gradient buffers."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
 from te_quant.calibration import calibrate_model
+from te_quant.calibration.procedure import Progress
 from te_quant.collectives import spanning, together
 from te_quant.errors import QuantizationError
 from te_quant.export import require_free, write_export
@@ -24,7 +27,7 @@ from te_quant.megatron.trainer import check_export, check_layout
 from te_quant.methods import Method
 from te_quant.preparation import attach
 from te_quant.recipe import Recipe
-from te_quant.reporting import Report, build_report
+from te_quant.reporting import LayerReport, Report, build_report
 
 
 def quantize_in_megatron(
@@ -36,8 +39,9 @@ def quantize_in_megatron(
     samples: Tensor | None,
     method: Method,
     format: str,
+    progress: Progress,
 ) -> Report:
-    """Every rank calls it with the same samples, and gets the report of all pipeline stages."""
+    """Every rank calls it with the same samples, and gets the report of all pipeline stages and all experts."""
     blueprint = Blueprint.read(location)
     assert blueprint.folder is not None
     check_layout(blueprint, layout.tp if samples is None else samples.shape[1], layout)
@@ -54,11 +58,23 @@ def quantize_in_megatron(
     attach(model, recipe)
     check_export(model, format)
     load_hf(model, location)
-    calibrate_model(model, forward_loop, method)
+    calibrate_model(model, forward_loop, method, progress=progress)
     write_export(megatron_source(model), output, format)
-    stages: list[Any] = [None] * layout.pp
-    dist.all_gather_object(stages, list(build_report(model)), parallel_state.get_pipeline_model_parallel_group())
-    return Report([row for rows in stages for row in rows])
+    rows = list(build_report(model))
+    if layout.ep > 1:
+        shares = zip(*_gathered(rows, parallel_state.get_expert_model_parallel_group()), strict=True)
+        rows = [row for same in shares for row in (_by_rank(same) if ".experts." in same[0].name else same[:1])]
+    return Report([row for rows in _gathered(rows, parallel_state.get_pipeline_model_parallel_group()) for row in rows])
+
+
+def _gathered(rows: list[LayerReport], group: dist.ProcessGroup) -> list[list[LayerReport]]:
+    found: list[Any] = [None] * group.size()
+    dist.all_gather_object(found, rows, group)
+    return found
+
+
+def _by_rank(rows: Sequence[LayerReport]) -> list[LayerReport]:
+    return [replace(row, name=f"{row.name} (EP rank {rank})") for rank, row in enumerate(rows)]
 
 
 def _forward_loop(blueprint: Blueprint, samples: Tensor, device: torch.device) -> Any:

@@ -1,6 +1,7 @@
 """The autograd function of a layer of experts on our own kernels: one launch for each of its three GEMMs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ class _GroupedFunction(torch.autograd.Function):
             y = fp8_matmul(codes, stack, ctx.counts, biases, x.dtype)
         if "output" in quantizers.formats:
             y = without_padding(y, ctx.counts)
+        if weight is not None and weight.kept is None and ctx.weights.is_stack:
+            ctx.quantized = replace(weight, weights=[])  # views would keep what ZeRO-3 has gathered
         ctx.save_for_backward(rows if ctx.weights.trained else None)
         return quantizers.activation("output", y.view(*x.shape[:-1], y.shape[-1]).detach(), in_place=True)
 
@@ -67,7 +70,9 @@ class _GroupedFunction(torch.autograd.Function):
 
 
 def _operand(ctx: Any) -> Tensor | list[Tensor]:
-    return ctx.weights.matrices() if ctx.quantized is None else ctx.quantized.value()
+    if (weight := ctx.quantized) is None:
+        return ctx.weights.matrices()
+    return (weight if weight.weights else replace(weight, weights=ctx.weights.matrices())).value()
 
 
 def _gradients(x: Tensor, dy: Tensor, counts: Tensor) -> Tensor:

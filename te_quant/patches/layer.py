@@ -16,9 +16,9 @@ from te_quant.formats.reference import Matrices
 from te_quant.numerics import measure, straight_through
 from te_quant.patches.swap import Override, Swap
 from te_quant.quantizer import Quantizers, Site
-from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modules
+from te_quant.structure import FSDP_MARK, Model, Place, is_a, is_from, megatron_group, modules
 from te_quant.weights import wait_for_weights, weight_access
-from te_quant.weights.offload import forward_name
+from te_quant.weights.offload import forward_name, refuse_gradients
 from te_quant.weights.whereabouts import compute_device, is_away
 from te_quant.weights.zero import measure_partitioned
 
@@ -150,6 +150,9 @@ class Layer(Site):
         for layer in (self, *self.fused):
             layer.switches.forget_weight()
 
+    def loads_only_known_keys(self) -> bool:
+        return FSDP_MARK in vars(self.module)
+
     def chosen_shapes(self) -> dict[str, tuple[int, ...]]:
         if (format := self.quantizers.formats.get("weight")) is None:
             return {}
@@ -171,6 +174,8 @@ class Layer(Site):
         switches = self.switches
         if not switches.enabled:
             return self.plain(*args, **kwargs)
+        if "_hf_hook" in self.module.__dict__:
+            refuse_gradients(self.module, self.name)
         switches.path = None
         result = self.run(*args, **kwargs)
         if switches.path is None:

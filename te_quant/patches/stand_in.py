@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from te_quant.formats.reference import Matrices
 from te_quant.quantizer import QuantizedWeight, Quantizers
 
 _GRADIENT_ATTRIBUTES = ("main_grad", "grad_added_to_main_grad", "zero_out_wgrad")
@@ -18,19 +20,26 @@ def stand_in(quantizers: Quantizers, weight: Tensor, fused: bool = False) -> Ite
 
     A 3-D weight is a stack of experts. With `fused`, the code in the block adds the gradient to `main_grad` itself.
     """
-    quantized = quantizers.weight(weight if weight.dim() == 2 else list(weight.detach()))
+    quantized = quantizers.weight(_matrices(weight))
     if quantized is None or not torch.is_grad_enabled():
         yield weight if quantized is None else quantized.value()
         return
     result = _StandIn.apply(weight, quantized.value(), fused)
     if fused:
         vars(result).update({name: vars(weight)[name] for name in _GRADIENT_ATTRIBUTES if name in vars(weight)})
-    with _made_again_in_backward(quantized, result.untyped_storage().data_ptr()):
+    with _made_again_in_backward(replace(quantized, weights=weight), result.untyped_storage().data_ptr()):
         yield result
 
 
+def _matrices(weight: Any) -> Matrices:
+    return weight if weight.dim() == 2 else list(weight.detach())
+
+
 def _made_again_in_backward(quantized: QuantizedWeight, address: int) -> AbstractContextManager[Any]:
-    """Keep autograd from saving a copy for each microbatch in flight, unless another hook decides what is saved."""
+    """Keep autograd from saving a copy for each microbatch in flight, unless another hook decides what is saved.
+
+    `quantized` holds the parameter itself: a view of it would keep what ZeRO-3 has gathered.
+    """
     if quantized.kept is not None or torch._C._autograd._top_saved_tensors_default_hooks(False):
         return nullcontext()
 
@@ -38,7 +47,9 @@ def _made_again_in_backward(quantized: QuantizedWeight, address: int) -> Abstrac
         return (x.shape, x.stride(), x.storage_offset()) if x.untyped_storage().data_ptr() == address else x.detach()
 
     def unpack(saved: Any) -> Tensor:
-        return saved if isinstance(saved, Tensor) else quantized.value().as_strided(*saved)
+        if isinstance(saved, Tensor):
+            return saved
+        return replace(quantized, weights=_matrices(quantized.weights)).value().as_strided(*saved)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 

@@ -24,7 +24,9 @@ class TorchLinear(Layer):
         own = vars(self.module).get(forward_name(self.module))
         replaced = own is not None and getattr(own, "__func__", None) is not vars(author)["forward"]
         if class_name(author) not in self.classes or replaced:
-            return f"{type(self.module).__name__} has its own forward pass, which te_quant cannot see into"
+            return (
+                f"{type(self.module).__name__} has its own forward pass, which te_quant cannot see into; use nn.Linear"
+            )
         return None
 
     def run(self, input: Tensor) -> Tensor:

@@ -64,11 +64,11 @@ def unsharded(modules: Sequence[nn.Module], write: bool) -> Iterator[None]:
     wholes: dict[Any, Tensor] = {}
     with ExitStack() as restore:
         for record, _, module, name in shards(modules):
+            restore.callback(module._parameters.__setitem__, name, module._parameters[name])
             if record not in wholes:
                 wholes[record] = _gather(record, None if write else record.mp_policy.param_dtype)
                 if write:
-                    restore.callback(_scatter, wholes[record], record.sharded_param)
-            restore.callback(module._parameters.__setitem__, name, module._parameters[name])
+                    restore.callback(_scatter, module, name, record.sharded_param)
             module._parameters[name] = wholes[record]  # type: ignore[assignment]
         yield
 
@@ -83,7 +83,8 @@ def _gather(record: Any, dtype: torch.dtype | None) -> Tensor:
 
 
 @torch.no_grad()
-def _scatter(whole: Tensor, sharded: Any) -> None:
+def _scatter(module: nn.Module, name: str, sharded: Any) -> None:
     from torch.distributed.tensor import distribute_tensor
 
+    whole = getattr(module, name)  # which may be a new parameter by now
     sharded.to_local().copy_(distribute_tensor(whole.detach(), sharded.device_mesh, sharded.placements).to_local())

@@ -1,5 +1,6 @@
 """Weights that accelerate keeps in CPU memory or on disk, and brings in for each forward pass."""
 
+import filecmp
 import shutil
 import tempfile
 import weakref
@@ -39,7 +40,25 @@ def forward_name(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
+def refuse_gradients(module: nn.Module, name: str) -> None:
+    """accelerate makes new parameters for each forward pass, so no optimizer would see their gradients."""
+
+    def refuse(grad: Tensor) -> None:
+        raise QuantizationError(
+            f"{name}: an offloaded weight cannot be trained; freeze it, or load the model without offloading."
+        )
+
+    for parameter in module.parameters(recurse=False) if torch.is_grad_enabled() and offload_hook(module) else ():
+        if parameter.requires_grad:
+            parameter.register_hook(refuse)
+
+
 def note_ties(places: Sequence[Place]) -> None:
+    for place in places:
+        if hook := offload_hook(place.module):
+            loader, prefix = _origin(hook.weights_map, "")
+            if f"{place.name}.".endswith(prefix) and is_a(loader, "accelerate.OffloadedWeightsLoader"):
+                loader.te_quant_knows_ties = True  # the walk began at the model's top
     for model in (place.module for place in places if is_a(place.module, "transformers.PreTrainedModel")):
         tied: dict[str, list[str]] = {}
         for target, source in model.all_tied_weights_keys.items():
@@ -63,6 +82,8 @@ def brought_in(modules: Sequence[nn.Module], write: bool) -> Iterator[None]:
     with ExitStack() as restore:
         for module, hook in hooks.items():
             for name, holder in _offloaded(module, hook):
+                if write and holder[name].dim() == 2:
+                    _require_known_ties(*_origin(hook.weights_map, name))
                 slots, empty = tied_slots(module, name), holder[name].to("meta")
                 resident = (getattr(*slot) for slot in slots if not offload_hook(slot[0]) and slot[0] not in hooks)
                 if (tensor := loaded.get(slots[0], next(resident, None))) is None:
@@ -82,7 +103,7 @@ def brought_in(modules: Sequence[nn.Module], write: bool) -> Iterator[None]:
                 for name in {*own, *vars(module).get(TIES, ())}:
                     for other, key in tied_slots(module, name):
                         if keeper := hooks.get(other) or offload_hook(other):
-                            _store(keeper.weights_map, key, getattr(module, name).detach().cpu())
+                            _store(*_origin(keeper.weights_map, key), getattr(module, name).detach().cpu())
 
 
 def _offloaded(module: nn.Module, hook: Any) -> list[tuple[str, dict[str, Any]]]:
@@ -99,9 +120,23 @@ def _like(old: Tensor, values: Tensor) -> Tensor:
     return nn.Parameter(values.detach(), old.requires_grad) if isinstance(old, nn.Parameter) else values
 
 
-def _store(weights: Any, key: str, tensor: Tensor) -> None:
+def _origin(weights: Any, key: str) -> tuple[Any, str]:
+    """The whole model's weights, and the key among them."""
     while is_a(weights, "accelerate.PrefixedDataset"):
         weights, key = weights.dataset, weights.prefix + key
+    return weights, key
+
+
+def _require_known_ties(loader: Any, key: str) -> None:
+    """`disk_offload` gives tied weights a file each, and only the model around them knows of the tie."""
+    index = {} if hasattr(loader, "te_quant_knows_ties") else getattr(loader, "index", None) or {}
+    for other in index if key in index and "safetensors_file" not in index[key] else ():
+        own, theirs = (Path(loader.save_folder) / f"{name}.dat" for name in (key, other))
+        if other != key and index[other] == index[key] and filecmp.cmp(own, theirs, shallow=False):
+            raise QuantizationError(f"{key} may be tied to {other}; pass the whole model to weight_access first.")
+
+
+def _store(weights: Any, key: str, tensor: Tensor) -> None:
     in_memory = getattr(weights, "state_dict", weights)
     if key in in_memory:
         in_memory[key].detach().copy_(tensor)

@@ -162,3 +162,28 @@ def test_changes_are_written_back_and_shards_restored_after_an_error(layout):
             raise ZeroDivisionError
     assert [(type(parameter), parameter.shape) for parameter in run.model.parameters()] == placed
     torch.testing.assert_close(run.model(IDS).logits, plain.model(IDS).logits)
+
+
+def test_a_new_parameter_is_written_back_to_the_shards():
+    run = Fsdp("llama").spread()
+    layer = run.model.model.layers[0].mlp.up_proj
+    with tq.weight_access(layer):
+        layer.weight = torch.nn.Parameter(torch.ones_like(layer.weight))
+    assert (weights(layer) == 1).all()
+
+
+def test_chosen_scales_resume_or_the_load_raises(folder):
+    run = quantized(Fsdp("llama"), "after", "w4a16", method="gptq")
+    run.save(folder)
+    resumed = quantized(Fsdp("llama", seed=1), "after", "w4a16")
+    with pytest.raises(RuntimeError, match="run that method on the model before loading"):
+        resumed.load(folder)
+    tq.calibrate(resumed.model, own_loop, method="gptq")
+    resumed.load(folder)
+    assert_same_tensors(exported(resumed.model), exported(run.model))
+
+
+def test_packed_layers_run_after_zero_3():
+    expected = (packed := tq.compress(tq.quantize(Plain("llama").model, "w4a16")))(IDS).logits
+    Zero3("llama").spread().step(own_ids())
+    assert torch.equal(packed(IDS).logits, expected)

@@ -255,3 +255,18 @@ def test_fp8_gradients_stay_near_the_16_bit_ones(activation, fp8_gemms):
         mlp = Mlp(tq.Recipe.preset("fp8", fp8_gradients=fp8_gradients), activation, torch.bfloat16)
         gradients.append(torch.autograd.grad(mlp(), list(mlp.tensors.values()), mlp.dy))
     assert 0.02 < max(map(relative_error, *gradients)) < 0.15
+
+
+@pytest.mark.parametrize("method", ["smoothquant", "awq", "gptq"])
+def test_methods_that_change_weights(method):
+    model, x = transformer_layer(activation="swiglu", zero_centered_gamma=True)(), torch.randn(64, 4, 64, device=DEVICE)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(std=0.1)[::13] *= 50 if name.endswith("layer_norm_weight") else 1
+    expected, recipe = model(x).detach(), tq.Recipe.preset("w4a16", group_size=32)
+    rounded_error = relative_error(tq.quantize(copy.deepcopy(model), recipe)(x), expected)
+    tq.quantize(model, recipe, lambda model: model(x), method=method)
+    if method != "smoothquant":
+        assert relative_error(model(x), expected) < rounded_error
+    if method != "gptq":
+        assert not any(row.notes for row in tq.report(model) if "mlp" in row.name)
+        assert relative_error(tq.remove(model)(x), expected) < 1e-4
