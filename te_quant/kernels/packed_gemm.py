@@ -84,18 +84,30 @@ def _numbers(words, shift, zero, F: tl.constexpr):
 
 
 @triton.constexpr_function
-def _pair_program(dtype, shift, bits):
-    """Two integer codes become the mantissas of 128s (BF16) or 1024s (FP16), from which the zero point is taken."""
-    name, base = ("bf16x2", 0x4300) if dtype == tl.bfloat16 else ("f16x2", 0x6400)
-    fields = f"lop3.b32 t, t, {((1 << bits) - 1) * 0x10001}, {base * 0x10001}, 0xEA"
-    return f"{{ .reg .b32 t; shr.u32 t, $1, {shift}; {fields}; sub.rn.{name} $0, t, $2; }}"
+def _pair_program(dtype, shift, bits, integer):
+    """Integer codes become the mantissas of 128s (BF16) or 1024s (FP16), from which the zero point is taken.
+
+    E2M1 codes become the sign and the lowest exponents of the type, and are then multiplied up.
+    """
+    name, base, mantissa_bits = ("bf16x2", 0x4300, 7) if dtype == tl.bfloat16 else ("f16x2", 0x6400, 10)
+    if integer:
+        steps = f"shr.u32 t, $1, {shift}; lop3.b32 t, t, {((1 << bits) - 1) * 0x10001}, {base * 0x10001}, 0xEA; sub"
+    else:
+        steps = f"shl.b32 t, $1, {12 - shift}; and.b32 sign, t, 0x80008000; shr.u32 t, t, {13 - mantissa_bits}; "
+        steps += f"lop3.b32 t, t, {(7 << mantissa_bits - 1) * 0x10001}, sign, 0xEA; mul"
+    return f"{{ .reg .b32 t, sign; {steps}.rn.{name} $0, t, $2; }}"
 
 
 @triton.jit
-def _numbers_in_pairs(words, SHIFT: tl.constexpr, zero, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """`_numbers` in three instructions for two codes."""
-    base = ((128.0 if tl.bfloat16 == DTYPE else 1024.0) + zero + tl.zeros(words.shape, tl.float32)).to(DTYPE)
-    return tl.inline_asm_elementwise(_pair_program(DTYPE, SHIFT, BITS), "=r,r,r", [words, base], base.dtype, True, 2)
+def _numbers_in_pairs(words, SHIFT: tl.constexpr, zero, F: tl.constexpr, DTYPE: tl.constexpr):
+    """`_numbers` in three instructions for two integer codes, or five for two of E2M1."""
+    if F.integer:
+        operand = (128.0 if tl.bfloat16 == DTYPE else 1024.0) + zero
+    else:
+        operand = 2.0**126 if tl.bfloat16 == DTYPE else 2.0**14
+    operand = (operand + tl.zeros(words.shape, tl.float32)).to(DTYPE)
+    program: tl.constexpr = _pair_program(DTYPE, SHIFT, F.bits, F.integer)
+    return tl.inline_asm_elementwise(program, "=r,r,r", [words, operand], operand.dtype, True, 2)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bias", "global_scale"])
@@ -130,12 +142,8 @@ def matmul_kernel(
     words += ((first + word // 16) * S.outputs + row) * 16 + word % 16
     x += token * S.inputs + (first + depth // 16) * 16 * runs + depth % 16
     rows_exist = True if S.outputs % ROWS == 0 else row < S.outputs
-    if HOPPER:
-        # The launch overlaps the end of the kernel before. Triton does not fetch loads as small as the scales' ahead.
+    if HOPPER:  # the launch overlaps the end of the kernel before
         tl.extra.cuda.gdc_wait()
-        ahead = first * runs + tl.minimum(tl.arange(0, 32)[None, :] * TILES, share - 1) * runs
-        sectors = scales + _scale_index(ahead, tl.program_id(1) * ROWS + tl.arange(0, ROWS // 16)[:, None] * 16, S)
-        tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.b32 $0, 0;", "=r,l", [sectors], tl.int32, False, 1)
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for done in range(0, share, TILES):
         exists = True if share * SPLITS == count else first + done < count
@@ -145,8 +153,8 @@ def matmul_kernel(
             step, zero = _load_scales(scales, zero_points, global_scale, index, F)
             sums = tl.zeros((ROWS, TOKENS), tl.float32)
             for run in tl.static_range(group, group + runs_per_scale):
-                if HOPPER and F.integer and (F.bits < 8 or dtype == tl.float16):
-                    numbers = _numbers_in_pairs(packed, run * F.bits, zero, F.bits, dtype)
+                if HOPPER and (F.bits < 8 or (F.integer and dtype == tl.float16)):
+                    numbers = _numbers_in_pairs(packed, run * F.bits, zero, F, dtype)
                 else:
                     numbers = _numbers(packed, run * F.bits, zero, F).to(dtype)
                 sums = tl.dot(numbers, tl.load(x + 16 * run, (token < tokens) & exists, 0.0), sums)
@@ -196,27 +204,24 @@ def unpack_kernel(
     tl.store(result + row.to(tl.int64) * S.inputs + run * 16 + word, values.to(result.dtype.element_ty), mask)
 
 
-def choose_blocks(shape: tuple[int, int], tokens: int) -> Blocks:
+def choose_blocks(shape: tuple[int, int], tokens: int, tiles: int) -> Blocks:
     """`tokens` is a power of two. Columns are split until each of an H100's multiprocessors has a few programs."""
-    rows, programs = (64, 448) if tokens <= 8 else (128, 448 if tokens == 16 else 224 if tokens <= 64 else 112)
-    splits = min(round(programs / -(-shape[0] // rows)), shape[1] // 512, 8)
-    return Blocks(rows, tokens, max(splits, 1), stages=3)
+    # Triton fetches the inputs ahead only if each thread gets four bytes of them.
+    rows = min(128 if tokens > 8 else 64, 4 * tokens * tiles)
+    rows_in_all = 448 * 64 if tokens <= 8 else 336 * 128 if tokens == 16 else 224 * 128 if tokens <= 64 else 112 * 128
+    return Blocks(rows, tokens, max(min(round(rows_in_all / shape[0]), shape[1] // 512, 7), 1), stages=3)
 
 
 @cache
 def _matmul_plan(
     format: Format, shape: tuple[int, int], tokens: int, device: torch.device, *types: object
 ) -> tuple[Blocks, Launcher]:
-    numerics, sizes, blocks = Numerics.of(format), Sizes(*shape, *format.block(*shape)), choose_blocks(shape, tokens)
+    numerics, sizes = Numerics.of(format), Sizes(*shape, *format.block(*shape))
     # A step takes up to 128 columns, all under one scale unless it is a single tile.
     tiles = next(n for n in (4, 2, 1) if n == 1 or gcd(sizes.width, 128) % (n * 256 // numerics.bits) == 0)
-    constants: dict[str, object] = {
-        "ROWS": blocks.rows,
-        "TOKENS": blocks.tokens,
-        "SPLITS": blocks.splits,
-        "TILES": tiles,
-    }
-    constants |= {"F": numerics, "S": sizes, "HOPPER": is_hopper(device)}
+    blocks = choose_blocks(shape, tokens, tiles)
+    constants: dict[str, object] = {"F": numerics, "S": sizes, "HOPPER": is_hopper(device), "TILES": tiles}
+    constants |= {"ROWS": blocks.rows, "TOKENS": blocks.tokens, "SPLITS": blocks.splits}
     # Only with 16 rows for each warp does Triton unpack in the tensor core's own layout.
     options = {"num_warps": blocks.rows // 16, "num_stages": blocks.stages, "launch_pdl": is_hopper(device)}
     return blocks, Launcher(matmul_kernel, constants, **options)
@@ -225,7 +230,7 @@ def _matmul_plan(
 @cache
 def _spare_counters(device: torch.device) -> Iterator[Tensor]:
     """Made ahead, because zeros that were made while a CUDA graph is captured would exist only once it has run."""
-    return cycle(torch.zeros((128, 512), dtype=torch.int32, device="cpu").to(device).unbind())
+    return cycle(torch.zeros((128, 1024), dtype=torch.int32, device="cpu").to(device).unbind())
 
 
 @cache
