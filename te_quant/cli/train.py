@@ -1,6 +1,7 @@
 """`te-quant train`."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -89,7 +90,10 @@ def train(
         if model is None:
             _print_recovery(console, losses)
         if format != "none":
-            export = trainer.export(folder, format)
+            with warnings.catch_warnings():
+                if output is None:
+                    warnings.filterwarnings("ignore", "transformers loads")  # it never will, since this is not kept
+                export = trainer.export(folder, format)
             console.print(f"Exported as {format}" + (f" to {export}." if output else "; --output would keep it."))
             if model is None and not console.quiet:
                 console.print(f"Reloaded with packed weights, its loss is {trainer.reloaded_loss(export):.4f}.")

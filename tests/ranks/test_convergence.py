@@ -42,7 +42,8 @@ def curve(recipe, seed):
 )
 def test_loss_curves_differ_less_than_between_seeds(recipe, dense_path, fp8_gemms, monkeypatch):
     fast, paths = zip(*(curve(recipe, seed) for seed in range(2)), strict=True)
-    assert paths[0] == {f"{dense_path}, called directly", "grouped Triton GEMM"}
+    expert_path = "grouped Triton GEMM in FP8" if "FP8" in dense_path else "grouped Triton GEMM"
+    assert paths[0] == {f"{dense_path}, called directly", expert_path}
     monkeypatch.setattr(numerics, "TRITON_DEVICES", set())
     monkeypatch.setattr(fp8_gemm, "SMALLEST_PRODUCT", 2**60)
     plain, paths = curve(replace(recipe, fp8_gradients=False), 0)

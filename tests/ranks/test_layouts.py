@@ -6,6 +6,7 @@ import torch
 import te_quant as tq
 from te_quant import Format, Recipe, Rule
 from te_quant.megatron.gpt import Layout, wrap
+from te_quant.patches.layer import layers
 from tests.ranks import models
 from tests.ranks.conftest import RUNTIME
 from tests.ranks.models import Subject, all_equal, build, everywhere, worst
@@ -103,6 +104,10 @@ def test_layout(subject, layout, ddp, config, shared_folder):
     found = models.extents(model)
     assert worst(max((relative_error(found[key], expected["extents"][key]) for key in found), default=0)) < 1e-5
     assert everywhere(layout.pp > 1 or found.keys() == expected["extents"].keys())
+    # Quantized keys and values put NVFP4 inputs exactly on ties, where a scale's last bit decides in every batch.
+    for layer in layers(model):
+        name, kinds = layer.place.shared_name, layer.quantizers.calibrated_kinds
+        layer.quantizers.hold(**{f"{kind}_extent": expected["extents"][name, kind] for kind in kinds})
 
     errors = []
     for seed, wanted in enumerate(gradients):
