@@ -74,6 +74,8 @@ def _json_lines(path: Path) -> Iterator[tuple[str, object]]:
                     f"{path}, line {number} is not JSON ({error.msg} at column {error.pos + 1}); "
                     "each line must hold one whole object."
                 ) from error
+            except (ValueError, RecursionError) as error:  # Python's limits on digits and on nesting
+                raise QuantizationError(f"{path}, line {number} cannot be read: {error}.") from error
 
 
 def _rows(dataset: str) -> Iterator[tuple[str, object]]:

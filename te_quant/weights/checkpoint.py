@@ -59,7 +59,7 @@ def read_json(path: Path) -> dict[str, Any]:
         values = json.loads(path.read_bytes())
     except OSError as error:
         raise QuantizationError(f"{path}: {error.strerror}.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise QuantizationError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(values, dict):
         raise QuantizationError(f"{path} must hold a JSON object, not {type(values).__name__}.")
