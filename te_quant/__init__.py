@@ -21,6 +21,8 @@ if TYPE_CHECKING:
         remove,
         report,
     )
+    from te_quant.calibration.moving_average import moving_scales
+    from te_quant.distillation import distillation_loss
     from te_quant.errors import QuantizationError
     from te_quant.formats import Format
     from te_quant.huggingface.layerwise import quantize_checkpoint as quantize_checkpoint
@@ -38,6 +40,7 @@ __all__ = [
     "calibrate",
     "compress",
     "disabled",
+    "distillation_loss",
     "export",
     "export_tensors",
     "fake_quantize",
@@ -45,6 +48,7 @@ __all__ = [
     "load",
     "megatron",
     "methods",
+    "moving_scales",
     "pack",
     "patches",
     "prepare",
@@ -62,6 +66,8 @@ _HOMES = {
     "Recipe": "recipe",
     "Rule": "recipe",
     "disabled": "switching",
+    "distillation_loss": "distillation",
+    "moving_scales": "calibration.moving_average",
     "reuse_weights": "switching",
     "weight_access": "weights",
 }

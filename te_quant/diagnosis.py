@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from te_quant import __version__
 from te_quant.formats import Format, reference
+from te_quant.hardware import usable_device
 from te_quant.numerics import straight_through, uses_triton
 from te_quant.patches.layer import layers
 from te_quant.preparation import attach
@@ -45,12 +46,8 @@ def versions() -> dict[str, str | None]:
     return {"te-quant": __version__, "python": platform.python_version(), **found}
 
 
-def _device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
 def back_end() -> str:
-    if uses_triton(torch.empty(0, device=_device())):
+    if uses_triton(torch.empty(0, device=usable_device(None))):
         return f"Triton on {torch.cuda.get_device_name()}"
     return "plain PyTorch on the CPU"
 
@@ -69,7 +66,7 @@ def checks() -> Iterator[Check]:
     for name, build in builders.items():
         for dtype in (torch.float32, torch.bfloat16):
             try:
-                yield Check(name, dtype, *_compare(build().to(_device(), dtype)))
+                yield Check(name, dtype, *_compare(build().to(usable_device(None), dtype)))
             except Exception as error:  # whatever a broken installation raises is the finding
                 yield Check(name, dtype, f"{type(error).__name__}: {error}", float("nan"))
 

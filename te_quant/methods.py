@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from te_quant.errors import QuantizationError, require_one_of
+from te_quant.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Method:
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
+
+    def needs_data(self, recipe: Recipe) -> bool:
+        return self.changes_weights or recipe.is_calibrated
 
     @staticmethod
     def of(method: "Method | str") -> "Method":

@@ -136,6 +136,14 @@ class Quantizers(nn.Module):
         if (observer := self.switches.observer) is not None:
             observer.see(kind, x)
             return x
+        if (follower := self.switches.follower) is not None and kind in self.calibrated_kinds:
+            follower.see(kind, x)
+        return self.rounded(kind, x, in_place, codes, codes_only)
+
+    def rounded(
+        self, kind: str, x: Tensor, in_place: bool = False, codes: Codes | None = None, codes_only: bool = False
+    ) -> Tensor:
+        """`activation`, which nothing watches."""
         if (format := self.formats.get(kind)) is None:
             return x
         extents = (self.calibrated_extent(kind, x.device), None) if format.calibrated else self._shared_extents(kind, x)
@@ -279,6 +287,9 @@ class Switches:
     gradient_hooks: bool = True
     """Whether anything waits for a weight's gradient to pass through autograd, once it is in `main_grad`."""
     observer: Observer | None = None
+    """Is shown the layer's tensors, which then stay unquantized."""
+    follower: Observer | None = None
+    """Is shown the activations with calibrated scales, before they are quantized."""
     reused: QuantizedWeight | None = None
     reused_identity: tuple[int, int | None] | None = None
     weights_loading_on: torch.device | None = None

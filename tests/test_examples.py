@@ -77,3 +77,13 @@ def test_megatron_lm_starts_from_an_unquantized_checkpoint_in_another_layout(tmp
     paths = "--pretrained-checkpoint", tmp_path / "plain", "--load", tmp_path / "qat", "--save", tmp_path / "qat"
     assert by_iteration(megatron_lm("--quant-recipe", "fp8", *layout, *paths))[1] < 5
     assert "another recipe" in megatron_lm("--quant-recipe", "int8", *layout, *paths, succeeds=False)
+
+
+def test_megatron_lm_distills_and_resumes_with_the_same_teacher(tmp_path):
+    plain, layout = tmp_path / "plain", ("--pipeline-model-parallel-size", 2, "--quant-recipe", "mxfp4")
+    megatron_lm("--save", plain)
+    output = megatron_lm(*layout, "--pretrained-checkpoint", plain, "--quant-distill", "--save", tmp_path / "qat")
+    whole, validation = by_iteration(output), float(re.search(r"validation set \| lm loss value: (\S+)", output)[1])
+    assert 0 < whole[1] < 0.1 and validation > 3  # a divergence, and a cross entropy
+    resumed = by_iteration(megatron_lm(*layout, "--quant-distill", plain, "--load", tmp_path / "qat", "--ckpt-step", 3))
+    assert resumed == pytest.approx({step: whole[step] for step in (4, 5, 6)}, rel=0.05 if GPU else 0, abs=0)

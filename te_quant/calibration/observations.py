@@ -93,10 +93,16 @@ class Observations(Watcher):
             self._tables[device] = torch.zeros(self._size, dtype=torch.float32, device=device)
         return self._tables[device][self._slices[self._entries[layer], what]]
 
+    def shared_extent(self, layer: Layer, kind: str) -> Tensor:
+        """Over all the layers that share this scale."""
+        return reduce(torch.maximum, (self.get(other, kind) for other in self.sharing(layer, kind)))
+
+    def sharing(self, layer: Layer, kind: str) -> list[Layer]:
+        return [layer, *(other for other in layer.fused if kind == "input" and other in self.layers)]
+
     def reduce(self, groups: Groups) -> None:
         """Bring everything to the host, with one read per device and one collective per group."""
         for observer in self.layers.values():
-            observer.see_weights()
             observer.flush()
         tables = [table.cpu() for table in self._tables.values()]
         merged = reduce(torch.maximum, tables, torch.zeros(self._size, dtype=torch.float32, device="cpu")).abs_()

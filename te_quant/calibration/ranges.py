@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
-
 from te_quant.calibration.histograms import Histograms
 from te_quant.calibration.observations import Observations, Watcher, watched_by
 from te_quant.collectives import together
@@ -31,6 +29,8 @@ def calibrate_ranges(
             with watched_by(dict.fromkeys(layers, (observations, *histograms, *others))):
                 run()
     wait_for_weights(*(layer.module for layer in layers))
+    for observer in observations.layers.values():
+        observer.see_weights()
     observations.reduce(peers.stage)
     with together(peers.pipeline):  # within a stage, all ranks now hold the same table
         _check(layers, observations, ran=run is not None)
@@ -39,8 +39,7 @@ def calibrate_ranges(
     for layer in layers:
         held = {}
         for kind in layer.quantizers.calibrated_kinds:
-            sharing = [layer, *(other for other in layer.fused if kind == "input" and other in observations.layers)]
-            extent = torch.stack([observations.get(other, kind) for other in sharing]).amax(0)
+            sharing, extent = observations.sharing(layer, kind), observations.shared_extent(layer, kind)
             held[f"{kind}_extent"] = histograms[0].clip(sharing, kind, extent, method) if histograms else extent
         layer.quantizers.hold(**held)
         if run is not None:

@@ -9,10 +9,17 @@ from te_quant.cli.eval import evaluate
 from te_quant.cli.export import export
 from te_quant.cli.gptq import gptq
 from te_quant.cli.quantize import quantize
+from te_quant.cli.report import report
 from te_quant.cli.train import train
 from te_quant.errors import QuantizationError
 
-_EXTRAS = {"transformers": "huggingface", "huggingface_hub": "huggingface", "datasets": "datasets"}
+_EXTRAS = {
+    "transformers": "huggingface",
+    "huggingface_hub": "huggingface",
+    "accelerate": "huggingface",
+    "datasets": "datasets",
+}
+_EXTRAS |= {"matplotlib": "plot"}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
@@ -20,6 +27,7 @@ app.command()(quantize)
 app.command()(gptq)
 app.command()(export)
 app.command("eval")(evaluate)
+app.command()(report)
 app.command()(doctor)
 
 

@@ -1,21 +1,13 @@
 """`te-quant eval`."""
 
 from contextlib import ExitStack
-from enum import StrEnum
 from functools import partial
 from typing import Annotated, Any
 
-from rich.console import Console
 from typer import Argument, Option
 
-from te_quant.cli.options import DATASET, TrustRemoteCode
+from te_quant.cli.options import DATASET, Device, Precision, TrustRemoteCode, tracker
 from te_quant.errors import QuantizationError
-
-
-class Precision(StrEnum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
 
 
 def evaluate(
@@ -28,14 +20,15 @@ def evaluate(
     layer_by_layer: Annotated[
         bool, Option("--layer-by-layer", help="Hold one decoder layer in memory at a time.")
     ] = False,
+    device: Device = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Score a model on a text: perplexity, and KL divergence from a reference model."""
     import torch
     import transformers
-    from rich.progress import track
 
     from te_quant.api import load
+    from te_quant.hardware import usable_device
     from te_quant.huggingface.evaluation import cut_windows, run_in_advance, score
     from te_quant.huggingface.samples import load_tokenizer, read_tokens, require_fit
     from te_quant.huggingface.shell import Shell
@@ -48,13 +41,12 @@ def evaluate(
     if others and others[0] != tokens:
         raise QuantizationError(f"{reference} has another tokenizer than {model}; compare models that share one.")
     rows = cut_windows(tokens, seq_len, windows, dataset)
-    options: dict[str, Any] = {"device": "cuda" if torch.cuda.is_available() else "cpu", "dtype": getattr(torch, dtype)}
+    options: dict[str, Any] = {"device": usable_device(device), "dtype": getattr(torch, dtype)}
     options["trust_remote_code"] = trust_remote_code
     opened = [Shell(name, packed=True, **options) if layer_by_layer else load(name, **options) for name in names]
     for each in opened:
         require_fit(each.model if layer_by_layer else each, rows)
-    bars = Console(stderr=True)
-    tracked = partial(track, console=bars, transient=True, disable=not bars.is_terminal)
+    tracked = tracker()
     with ExitStack() as shells:
         if layer_by_layer:
             layers = partial(tracked, description="Running layers")

@@ -28,13 +28,11 @@ def export(
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise QuantizationError("one process exports a checkpoint of any layout; run this without torchrun.")
 
-    import torch
-
     from te_quant.export import write_export
+    from te_quant.hardware import usable_device
     from te_quant.megatron.saved import saved_source
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    saved = saved_source(checkpoint, source, device, zero_centered_gamma)
+    saved = saved_source(checkpoint, source, usable_device(None), zero_centered_gamma)
     output = output or Path(f"{checkpoint.expanduser().resolve()}-{format}")
     write_export(saved, output, format)
     print(f"Exported as {format} to {output}.")

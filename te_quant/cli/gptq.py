@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from te_quant.cli.options import DATASET, Device, MaxMemory, TrustRemoteCode
-from te_quant.cli.quantize import SEQ_LEN, layer_by_layer, parse_size, read_calibration
+from te_quant.cli.options import DATASET, SEQ_LEN, Device, MaxMemory, TrustRemoteCode
+from te_quant.cli.quantize import layer_by_layer, parse_size
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.formats import Format
 from te_quant.methods import GPTQ
@@ -42,5 +42,8 @@ def gptq(
     recipe = Recipe(weights=Format(f"int{wbits}", "group" if size else "row", size, symmetric=sym))
     method = GPTQ(percdamp, act_order, true_sequential, positive_zero_points=True)
     format, limit = "gptq-triton-safetensors" if safetensors else "gptq-triton", parse_size(max_memory)
-    samples = read_calibration(model, dataset, nsamples, seq_len, trust_remote_code, seed)
+
+    from te_quant.huggingface.samples import read_calibration
+
+    samples = read_calibration(model, dataset, nsamples, seq_len, trust_remote_code, SEQ_LEN, seed)
     layer_by_layer(model, recipe, save, samples, method, format, device, limit, trust_remote_code)

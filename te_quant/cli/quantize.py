@@ -6,14 +6,31 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from te_quant.cli.export import FORMATS
-from te_quant.cli.options import DATASET, Device, MaxMemory, TrustRemoteCode, given, main_console, quiet_megatron
+from te_quant.cli.options import (
+    DATASET,
+    SEQ_LEN,
+    Device,
+    GroupSize,
+    Include,
+    MaxMemory,
+    Model,
+    Only,
+    RecipeName,
+    Skip,
+    Symmetric,
+    TrustRemoteCode,
+    given,
+    in_panel,
+    main_console,
+    quiet_megatron,
+)
 from te_quant.cli.progress import layer_progress, print_layers, print_summary
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.methods import METHODS, Method
-from te_quant.recipe import PRESETS, Recipe
+from te_quant.recipe import Recipe
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,17 +43,12 @@ _UNITS = {"": 1} | {
 }
 _KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 """torch keeps 1,024 CPU kernels of about half a megabyte, one for each shape, and experts keep making new ones."""
-SEQ_LEN = 2048
-
-
-def _in(panel: str, help: str, default: Any = False, *names: str) -> Any:
-    return Option(*names, help=help, show_default=default and str(default), rich_help_panel=panel)
 
 
 def quantize(
-    model: Annotated[str, Argument(help="A Hugging Face model: a folder, or a name on the Hub.")],
+    model: Model,
     output: Annotated[Path, Option(help="The folder to write. The same command resumes a run that was killed.")],
-    recipe: Annotated[str, Option(help=f"One of {', '.join(PRESETS)}, or a recipe's JSON file.")] = "w4a16",
+    recipe: RecipeName = "w4a16",
     method: Annotated[str, Option(help=f"One of {', '.join(_NAMES)}. rtn and max round to nearest.")] = "rtn",
     format: Annotated[str, Option(help=f"One of {', '.join(FORMATS)}.")] = FORMATS[0],
     dataset: Annotated[str | None, Option(help=DATASET)] = None,
@@ -45,19 +57,19 @@ def quantize(
     device: Device = None,
     max_memory: MaxMemory = None,
     trust_remote_code: TrustRemoteCode = False,
-    group_size: Annotated[int | None, _in("Preset", "Weights under one scale.")] = None,
-    symmetric: Annotated[bool | None, _in("Preset", "Of integer weights.", False, "--symmetric/--asymmetric")] = None,
-    only: Annotated[list[str] | None, _in("Preset", "Quantize just the layers that match.")] = None,
-    skip: Annotated[list[str] | None, _in("Preset", "Leave the layers that match alone.")] = None,
-    include: Annotated[list[str] | None, _in("Preset", "Also quantize this embedding or output layer.")] = None,
-    damping: Annotated[float | None, _in("Method", "gptq: a share of the Hessian's mean diagonal.", 0.01)] = None,
-    activation_order: Annotated[bool | None, _in("Method", "gptq: loudest columns first.", "on")] = None,
-    true_sequential: Annotated[bool | None, _in("Method", "gptq: a layer's GEMMs in turn.", "off")] = None,
-    search_scales: Annotated[bool | None, _in("Method", "gptq: scales for the least error.", "on")] = None,
-    fewest_tokens: Annotated[int | None, _in("Method", "gptq: an expert with fewer is rounded.", 32)] = None,
-    alpha: Annotated[float | None, _in("Method", "smoothquant: the share moved into the weights.", 0.5)] = None,
-    percentile: Annotated[float | None, _in("Method", "percentile: of the values covered.", 99.999)] = None,
-    kv_cache: Annotated[str | None, _in("Through Megatron", "'fp8' quantizes keys and values too.")] = None,
+    group_size: GroupSize = None,
+    symmetric: Symmetric = None,
+    only: Only = None,
+    skip: Skip = None,
+    include: Include = None,
+    damping: Annotated[float | None, in_panel("Method", "gptq: a share of the Hessian's mean diagonal.", 0.01)] = None,
+    activation_order: Annotated[bool | None, in_panel("Method", "gptq: loudest columns first.", "on")] = None,
+    true_sequential: Annotated[bool | None, in_panel("Method", "gptq: a layer's GEMMs in turn.", "off")] = None,
+    search_scales: Annotated[bool | None, in_panel("Method", "gptq: scales for the least error.", "on")] = None,
+    fewest_tokens: Annotated[int | None, in_panel("Method", "gptq: an expert with fewer is rounded.", 32)] = None,
+    alpha: Annotated[float | None, in_panel("Method", "smoothquant: the share moved into the weights.", 0.5)] = None,
+    percentile: Annotated[float | None, in_panel("Method", "percentile: of the values covered.", 99.999)] = None,
+    kv_cache: Annotated[str | None, in_panel("Through Megatron", "'fp8' quantizes keys and values too.")] = None,
     tp: Annotated[int, Option(min=1, help="Tensor-parallel ranks.", rich_help_panel="Through Megatron")] = 1,
     pp: Annotated[int, Option(min=1, help="Pipeline stages.", rich_help_panel="Through Megatron")] = 1,
     ep: Annotated[int, Option(min=1, help="Expert-parallel ranks.", rich_help_panel="Through Megatron")] = 1,
@@ -74,10 +86,12 @@ def quantize(
         if in_megatron:
             raise QuantizationError(f"{_flag(name)} does not apply through Megatron; leave it out.")
     tokens = None
-    if procedure.changes_weights or formats.is_calibrated:
+    if procedure.needs_data(formats):
         if dataset is None:
             raise QuantizationError(f"--recipe {recipe} with --method {method} calibrates on data; name a --dataset.")
-        tokens = read_calibration(model, dataset, samples, seq_len, trust_remote_code)
+        from te_quant.huggingface.samples import read_calibration
+
+        tokens = read_calibration(model, dataset, samples, seq_len, trust_remote_code, usual_length=SEQ_LEN)
     elif method == "percentile":
         raise QuantizationError(f"--method percentile sets calibrated scales, and --recipe {recipe} has none.")
     elif dataset is not None:
@@ -107,18 +121,6 @@ def parse_size(text: str | None) -> int | None:
     if size is None or size[2] not in _UNITS:
         raise QuantizationError(f"--max-memory must be a size such as 20GB or 512MiB, not {text!r}.")
     return int(float(size[1]) * _UNITS[size[2]])
-
-
-def read_calibration(
-    model: str, dataset: str, count: int, length: int | None, trust_remote_code: bool, seed: int | None = None
-) -> "Tensor":
-    from te_quant.huggingface.samples import load_tokenizer, read_samples
-    from te_quant.weights.checkpoint import locate, read_json
-
-    folder = locate(model, weights=False)
-    config = read_json(folder / "config.json")
-    length = length or min(SEQ_LEN, config.get("max_position_embeddings") or config.get("n_positions") or SEQ_LEN)
-    return read_samples(dataset, load_tokenizer(folder, trust_remote_code), count, length, seed)
 
 
 def layer_by_layer(

@@ -12,20 +12,34 @@ from rich.console import Console
 from typer import Option
 
 from te_quant.cli.export import FORMATS
-from te_quant.cli.options import DATASET, given, main_console, quiet_megatron
+from te_quant.cli.options import (
+    DATASET,
+    GroupSize,
+    Include,
+    Only,
+    RecipeName,
+    Skip,
+    Symmetric,
+    given,
+    in_panel,
+    main_console,
+    quiet_megatron,
+)
 from te_quant.errors import QuantizationError, require_one_of
-from te_quant.recipe import PRESETS, Recipe
+from te_quant.methods import METHODS
+from te_quant.recipe import Recipe
 
 if TYPE_CHECKING:
     from te_quant.megatron.job import Job, PretrainedJob
     from te_quant.megatron.text import Corpus
     from te_quant.megatron.trainer import Losses, Progress
 
-_PHASES = {"pretrain": "Pretraining", "baseline": "Continuing unquantized", "qat": "Continuing with QAT"}
-
-
-def _option(panel: str, default: object, help: str | None = None) -> Any:
-    return Option(help=help, show_default=str(default), rich_help_panel=panel)
+_PHASES = {
+    "calibrate": "Calibrating layers",
+    "pretrain": "Pretraining",
+    "baseline": "Continuing unquantized",
+    "qat": "Continuing with QAT",
+}
 
 
 def train(
@@ -34,30 +48,42 @@ def train(
         Option(help="A Hugging Face model: a folder, or a name on the Hub.", show_default="a small one, from scratch"),
     ] = None,
     dataset: Annotated[str | None, Option(help=DATASET, show_default="Python's documentation")] = None,
-    recipe: Annotated[str, Option(help=f"One of {', '.join(PRESETS)}, or a recipe's JSON file.")] = "nvfp4",
-    group_size: Annotated[int | None, Option(help="The preset's group size.")] = None,
-    kv_cache: Annotated[str | None, Option(help="'fp8' quantizes attention's keys and values too.")] = None,
+    recipe: RecipeName = "nvfp4",
     output: Annotated[
         Path | None,
         Option(help="A folder for checkpoints and the export. The same command resumes from it, in any layout."),
     ] = None,
     format: Annotated[str, Option(help=f"Of the export: {', '.join(FORMATS)}, or none.")] = FORMATS[0],
     save_every: Annotated[int, Option(min=1, help="Steps between checkpoints in --output.")] = 100,
-    layers: Annotated[int | None, _option("Without --model", 1)] = None,
-    hidden_size: Annotated[int | None, _option("Without --model", 64)] = None,
-    experts: Annotated[int | None, _option("Without --model", 4, "0 makes a dense model.")] = None,
-    steps: Annotated[int | None, _option("Training", 700, "Steps before QAT; with --model, steps of QAT.")] = None,
-    qat_steps: Annotated[int | None, _option("Training", "800; 200 with --model", "Steps of QAT.")] = None,
+    group_size: GroupSize = None,
+    symmetric: Symmetric = None,
+    only: Only = None,
+    skip: Skip = None,
+    include: Include = None,
+    kv_cache: Annotated[str | None, in_panel("Preset", "'fp8' quantizes attention's keys and values too.")] = None,
+    method: Annotated[str | None, in_panel("With --model", f"Calibration: {', '.join(METHODS)}.", "gptq")] = None,
+    samples: Annotated[int | None, in_panel("With --model", "Sequences to calibrate on.", 64)] = None,
+    distill: Annotated[
+        bool | None, in_panel("With --model", "Learn the original's predictions, and not the text.", "on")
+    ] = None,
+    layers: Annotated[int | None, in_panel("Without --model", None, 1)] = None,
+    hidden_size: Annotated[int | None, in_panel("Without --model", None, 64)] = None,
+    experts: Annotated[int | None, in_panel("Without --model", "0 makes a dense model.", 4)] = None,
+    steps: Annotated[int | None, in_panel("Training", "Steps before QAT; with --model, steps of QAT.", 700)] = None,
+    qat_steps: Annotated[int | None, in_panel("Training", "Steps of QAT.", "800; 200 with --model")] = None,
     batch_size: Annotated[
         int | None,
-        _option("Training", "256, or 24 on a CPU; with --model 32, or 4", "Sequences a step, over all ranks."),
+        in_panel("Training", "Sequences a step, over all ranks.", "256, or 24 on a CPU; with --model 32, or 4"),
     ] = None,
     micro_batch_size: Annotated[
         int | None,
         Option(min=1, help="The most sequences in one pass; fewer take less memory.", rich_help_panel="Training"),
     ] = None,
-    seq_len: Annotated[int | None, _option("Training", "64; 512 with --model")] = None,
-    learning_rate: Annotated[float | None, _option("Training", "1e-2; 2e-5 with --model")] = None,
+    seq_len: Annotated[int | None, in_panel("Training", None, "64; 512 with --model")] = None,
+    learning_rate: Annotated[float | None, in_panel("Training", None, "1e-2; 2e-5 with --model")] = None,
+    moving_average: Annotated[
+        float | None, in_panel("Training", "Input scales follow the activations, with a decay such as 0.9.")
+    ] = None,
     seed: Annotated[int, Option(rich_help_panel="Training")] = 0,
     tp: Annotated[int, Option(min=1, help="Tensor-parallel ranks.", rich_help_panel="Under torchrun")] = 1,
     pp: Annotated[int, Option(min=1, help="Pipeline stages.", rich_help_panel="Under torchrun")] = 1,
@@ -67,7 +93,9 @@ def train(
     require_one_of("--format", format, [*FORMATS, "none"])
     chosen = given(layers=layers, hidden_size=hidden_size, experts=experts, steps=steps, qat_steps=qat_steps)
     chosen |= given(batch_size=batch_size, seq_len=seq_len, learning_rate=learning_rate, seed=seed)
-    chosen["recipe"] = Recipe.from_argument(recipe, **given(group_size=group_size, kv_cache=kv_cache))
+    chosen |= given(moving_average=moving_average, method=method, samples=samples, distill=distill)
+    preset = given(group_size=group_size, symmetric=symmetric, only=only, skip=skip, include=include, kv_cache=kv_cache)
+    chosen["recipe"] = Recipe.from_argument(recipe, **preset)
     job, corpus = _from_scratch(chosen, dataset) if model is None else _pretrained(chosen, model, dataset, output)
 
     from te_quant.megatron.runtime import megatron_runtime
@@ -84,7 +112,7 @@ def train(
         folder = trainer.open(path, None if format == "none" else format)
         text = dataset or "Python's documentation"
         console.print(f"Running {runtime}.\nTraining {job.title} on {text}; recipe {recipe}.")
-        with _progress(console) as progress:
+        with _progress(console, "divergence" if getattr(job, "distill", False) else "loss") as progress:
             losses = trainer.run(folder, save_every if output else job.all_steps, progress)
         _print_losses(console, losses, job.all_steps, corpus.unit)
         if model is None:
@@ -100,6 +128,9 @@ def train(
 
 
 def _from_scratch(chosen: dict[str, Any], dataset: str | None) -> "tuple[Job, Corpus]":
+    for name in chosen.keys() & {"method", "samples", "distill"}:
+        raise QuantizationError(f"--{name} applies to a Hugging Face model; name one with --model, or leave it out.")
+
     from te_quant.megatron.job import Job
     from te_quant.megatron.runtime import has_gpu
     from te_quant.megatron.text import Corpus, read_text
@@ -120,6 +151,7 @@ def _pretrained(
         raise QuantizationError("--model needs a --dataset to train on, and an --output for the result.")
 
     from te_quant.dataset import read_dataset
+    from te_quant.export.folder import require_outside
     from te_quant.huggingface.samples import load_tokenizer, tokenize
     from te_quant.megatron.blueprint import Blueprint
     from te_quant.megatron.job import PretrainedJob
@@ -128,8 +160,7 @@ def _pretrained(
 
     blueprint = Blueprint.read(model)
     assert blueprint.folder is not None
-    if output.resolve().is_relative_to(folder := blueprint.folder.resolve()):
-        raise QuantizationError(f"{output} is in the model's own folder; choose another --output.")
+    require_outside(output, folder := blueprint.folder.resolve())
     model = str(folder) if Path(model).expanduser().is_dir() else model
     defaults: dict[str, Any] = {"batch_size": 32 if has_gpu() else 4, "seq_len": min(512, blueprint.positions)}
     job = PretrainedJob(model=model, config=blueprint.config, **defaults | chosen)
@@ -154,22 +185,23 @@ def _folder(output: Path | None) -> Iterator[Path]:
 
 
 @contextmanager
-def _progress(console: Console) -> Iterator["Progress"]:
+def _progress(console: Console, loss_name: str) -> Iterator["Progress"]:
     """Bars on a terminal, and a few lines in a log."""
     from rich import progress
 
-    columns = "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn(), "loss {task.fields[loss]:.3f}"
+    columns = "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn(), "{task.fields[loss]}"
     tasks: dict[str, progress.TaskID] = {}
     with progress.Progress(
         *columns, progress.TimeRemainingColumn(), console=console, disable=not console.is_terminal
     ) as bars:
 
-        def show(phase: str, done: int, total: int, loss: float) -> None:
+        def show(phase: str, done: int, total: int, loss: float | None) -> None:
+            text = "" if loss is None else f"{loss_name} {loss:.3f}"
             if phase not in tasks:
-                tasks[phase] = bars.add_task(_PHASES[phase], total=total, loss=loss)
-            bars.update(tasks[phase], completed=done, loss=loss)
+                tasks[phase] = bars.add_task(_PHASES[phase], total=total, loss=text)
+            bars.update(tasks[phase], completed=done, loss=text)
             if not console.is_terminal and (done == total or done % max(total // 4, 1) == 0):
-                console.print(f"{_PHASES[phase]}: step {done}/{total}, loss {loss:.3f}")
+                console.print(f"{_PHASES[phase]}: " + (f"step {done}/{total}, {text}" if text else f"{done}/{total}"))
 
         yield show
 

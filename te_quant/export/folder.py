@@ -61,6 +61,11 @@ def _finish(entries: Iterator[Entry]) -> None:
         pass
 
 
+def require_outside(output: Path, model: Path) -> None:
+    if output.resolve().is_relative_to(model.resolve()):
+        raise QuantizationError(f"{output} is in the model's own folder; choose another output.")
+
+
 def require_free(path: Path, *sources: Path | None) -> None:
     """Raise unless an export may go here: nothing is there, or an empty folder, or an earlier export alone."""
     with naming_files(path):

@@ -5,6 +5,7 @@ numbers are at least zero, so the extent of a union is the elementwise maximum, 
 """
 
 from collections.abc import Sequence
+from math import frexp
 from typing import NamedTuple
 
 import torch
@@ -163,6 +164,15 @@ def fake_quantize(
     if one is not x:
         return result.reshape(-1, *one.shape).contiguous()
     return one.copy_(result.view(one.shape)) if in_place else result.view(one.shape).detach()
+
+
+def clipped(x: Tensor, format: Format, whole: Tensor | None = None, blocks: Tensor | None = None) -> Tensor:
+    """Which values lie beyond the last code by more than half of the step before it."""
+    values, scales = split_into_blocks(x, format, whole, blocks)
+    codes, grid = values / scales.step, ELEMENTS[format.element]
+    codes = codes if scales.zero_point is None else codes + scales.zero_point
+    step = 2.0 ** (max(frexp(grid.largest)[1] - 1, grid.min_exponent) - grid.mantissa_bits)
+    return ((codes - codes.clamp(*format.code_range)).abs() > step / 2).flatten()[: x.numel()].view(x.shape)
 
 
 def values_of_codes(codes: Codes, format: Format, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from te_quant.distillation import distillation_loss
 from te_quant.errors import QuantizationError
 from te_quant.huggingface.shell import Shell
 
@@ -44,13 +45,17 @@ def run_in_advance(shell: Shell, windows: Tensor, track: Callable[[list[Any]], I
         yield shell.model
 
 
+def require_head(model: Any) -> None:
+    if model.get_output_embeddings() is None:
+        raise QuantizationError(f"{model.name_or_path} has no output layer over its vocabulary, so no perplexity.")
+
+
 @torch.no_grad()
 def score(model: Any, windows: Iterable[Tensor], reference: Any = None) -> Scores:
     """Every token of a window but its first is predicted from those before it."""
     models = [model] if reference is None else [model, reference]
     for each in models:
-        if hasattr(each, "get_output_embeddings") and each.get_output_embeddings() is None:
-            raise QuantizationError(f"{each.name_or_path} has no output layer over its vocabulary, so no perplexity.")
+        require_head(each)
     device = model.get_input_embeddings().weight.device
     sums, count = torch.zeros(4, dtype=torch.float64, device=device), 0
     for window in windows:
@@ -58,13 +63,12 @@ def score(model: Any, windows: Iterable[Tensor], reference: Any = None) -> Score
         logits = [each(window[None], use_cache=False).logits[0, :-1] for each in models]
         # A vocabulary may be padded with rows that no token stands for.
         vocabulary = min(each.shape[-1] for each in logits)
-        for targets, *parts in zip(window[1:, None].split(_ROWS), *(each.split(_ROWS) for each in logits), strict=True):
-            logs = [part.float().log_softmax(-1) for part in parts]
-            for index, log in enumerate(logs):
-                sums[index] -= log.gather(1, targets).sum()
+        for targets, *parts in zip(window[1:].split(_ROWS), *(each.split(_ROWS) for each in logits), strict=True):
+            for index, part in enumerate(parts):
+                sums[index] += torch.nn.functional.cross_entropy(part.float(), targets, reduction="sum")
             if reference is not None:
-                ours, theirs = (log[:, :vocabulary] for log in logs)
-                sums[2] += (theirs.exp() * (theirs - ours)).sum()
+                ours, theirs = (part[:, :vocabulary] for part in parts)
+                sums[2] += distillation_loss(ours, theirs).sum()
                 sums[3] += (ours.argmax(-1) == theirs.argmax(-1)).sum()
         count += len(window) - 1
     means = sums / count

@@ -18,12 +18,13 @@ from te_quant.calibration.procedure import OUTSIDE
 from te_quant.calibration.ranges import calibrate_ranges
 from te_quant.errors import QuantizationError
 from te_quant.export import check, gptq_triton
+from te_quant.export.folder import require_outside
 from te_quant.export.tensors import warn_of_readers
 from te_quant.export.unfinished import Unfinished
 from te_quant.hardware import usable_device
 from te_quant.huggingface.expert_groups import ACTIVATION_COPIES, DividedLayer, divisible_experts
 from te_quant.huggingface.parts import Parts, choose_without_data
-from te_quant.huggingface.samples import batch_size, needs_data, require_fit
+from te_quant.huggingface.samples import batch_size, require_fit
 from te_quant.huggingface.shell import Shell
 from te_quant.methods import GPTQ, Method
 from te_quant.preparation import attach
@@ -64,14 +65,13 @@ def quantize_checkpoint(
     device; an MoE layer that would take more goes a few experts at a time.
     """
     recipe, method, path = Recipe.of(recipe), Method.of(method), Path(output).expanduser().resolve()
-    if not needs_data(recipe, method):
+    if not method.needs_data(recipe):
         samples = None
     elif samples is None:
         what = method.name if method.changes_weights else "a recipe with calibrated scales"
         raise QuantizationError(f"{what} cannot do without data; pass samples, a tensor of token ids.")
     shell = Shell(model, usable_device(device), trust_remote_code=trust_remote_code)
-    if path.is_relative_to(shell.checkpoint.folder.resolve()):
-        raise QuantizationError(f"{path} is in the model's own folder; choose another output.")
+    require_outside(path, shell.checkpoint.folder)
     batches: Sequence[Tensor] = ()
     if samples is not None:
         require_fit(shell.model, samples)

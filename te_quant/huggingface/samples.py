@@ -11,16 +11,11 @@ from torch import Tensor
 
 from te_quant.dataset import read_dataset
 from te_quant.errors import QuantizationError
-from te_quant.methods import Method
-from te_quant.recipe import Recipe
+from te_quant.weights.checkpoint import locate, read_json
 
 _GPU_TOKENS, _CPU_TOKENS = 16384, 2048
 _MARGIN = 256  # tokens, since the last few before a cut may differ from those of the whole text
 _POOL = 16  # times the tokens that are drawn at random
-
-
-def needs_data(recipe: Recipe, method: Method) -> bool:
-    return recipe.is_calibrated or method.changes_weights
 
 
 def batch_size(samples: Tensor, device: torch.device) -> int:
@@ -70,13 +65,33 @@ def read_samples(dataset: str | Path, tokenizer: Any, count: int, length: int, s
     return torch.tensor([tokens[start : start + length] for start in starts])
 
 
+def read_calibration(
+    model: str,
+    dataset: str,
+    count: int,
+    length: int | None,
+    trust_remote_code: bool,
+    usual_length: int,
+    seed: int | None = None,
+) -> Tensor:
+    """`read_samples` with a checkpoint's tokenizer. The length defaults to the usual one, if the model allows that."""
+    folder = locate(model, weights=False)
+    config = read_json(folder / "config.json")
+    positions = config.get("max_position_embeddings") or config.get("n_positions")
+    length = length or min(usual_length, positions if type(positions) is int and positions > 0 else usual_length)
+    return read_samples(dataset, load_tokenizer(folder, trust_remote_code), count, length, seed)
+
+
 def require_fit(model: Any, windows: Tensor) -> None:
     if not isinstance(windows, Tensor) or windows.dim() != 2 or windows.is_floating_point() or not windows.numel():
         raise QuantizationError("the samples must be a tensor of token ids, as [sequences, length].")
     config = model.config.get_text_config()
-    if windows.shape[1] > (positions := getattr(config, "max_position_embeddings", math.inf)):
-        raise QuantizationError(f"{model.name_or_path} has {positions} positions; lower --seq-len.")
-    if windows.max() >= config.vocab_size or windows.min() < 0:
-        raise QuantizationError(
-            f"{model.name_or_path}: its tokenizer has more than the model's {config.vocab_size} ids."
-        )
+    positions = getattr(config, "max_position_embeddings", math.inf)
+    require_room(model.name_or_path, windows, windows.shape[1], positions, config.vocab_size)
+
+
+def require_room(model: object, tokens: Tensor, length: int, positions: float, vocabulary: int) -> None:
+    if length > positions:
+        raise QuantizationError(f"{model} has {positions} positions; lower --seq-len.")
+    if tokens.max() >= vocabulary or tokens.min() < 0:
+        raise QuantizationError(f"{model}: its tokenizer has more than the model's {vocabulary} ids.")

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from te_quant.errors import QuantizationError
+from te_quant.calibration.moving_average import require_movable
+from te_quant.errors import QuantizationError, require_one_of
 from te_quant.megatron.text import VOCABULARY
+from te_quant.methods import METHODS
 from te_quant.recipe import Recipe
 
 HEAD_SIZE = 16
@@ -23,10 +25,11 @@ class Job:
     steps: int = 700
     qat_steps: int = 800
     learning_rate: float = 1e-2
+    moving_average: float | None = None
     seed: int
 
     def __post_init__(self) -> None:
-        _require_positive(self)
+        _require_valid(self)
         if self.hidden_size % HEAD_SIZE:
             raise QuantizationError(f"--hidden-size must be a multiple of {HEAD_SIZE}, not {self.hidden_size}.")
         if self.experts == 1:
@@ -81,10 +84,15 @@ class PretrainedJob:
     batch_size: int
     qat_steps: int = 200
     learning_rate: float = 2e-5
+    moving_average: float | None = None
+    method: str = "gptq"
+    samples: int = 64
+    distill: bool = True
     seed: int
 
     def __post_init__(self) -> None:
-        _require_positive(self)
+        _require_valid(self)
+        require_one_of("--method", self.method, METHODS)
 
     def rate_at(self, step: int) -> float:
         """A warm-up over a tenth of the steps, and a linear decay to zero over the rest."""
@@ -101,9 +109,11 @@ class PretrainedJob:
         return self.model
 
 
-def _require_positive(job: Job | PretrainedJob) -> None:
+def _require_valid(job: Job | PretrainedJob) -> None:
+    if job.moving_average is not None:
+        require_movable(job.recipe.is_calibrated, job.moving_average)
     for name, value in vars(job).items():
-        may_be_zero = name in ("experts", "seed")
+        may_be_zero = name in ("experts", "seed", "distill", "moving_average")
         if isinstance(value, int | float) and not (0 < value < 2**31 or (value == 0 and may_be_zero)):
             expected = "zero or more" if may_be_zero else "positive"
             raise QuantizationError(f"--{name.replace('_', '-')} must be {expected} and finite, not {value}.")

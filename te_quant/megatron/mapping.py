@@ -1,6 +1,7 @@
 """How each tensor of a Megatron model, taken over all ranks, divides into Hugging Face tensors."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from te_quant.errors import QuantizationError
 from te_quant.formats import Format
+from te_quant.megatron.architectures import ARCHITECTURES
 from te_quant.megatron.blueprint import Blueprint
 from te_quant.recipe import Formats
 
@@ -124,6 +126,20 @@ def hf_names(part: Part, blueprint: Blueprint) -> list[str]:
         )
     names = blueprint.names[key]
     return [name.replace("*", str(part.layer), 1) + leaf for name in ([names] if isinstance(names, str) else names)]
+
+
+def megatron_patterns(model_type: str, layers: Sequence[str]) -> list[str] | None:
+    """A recipe's patterns for these layers of a model of transformers, if Megatron has them all."""
+    table = ARCHITECTURES[model_type].names if model_type in ARCHITECTURES else {}
+    ours = {name: key for key, names in table.items() for name in ([names] if isinstance(names, str) else names)}
+    found = []
+    for layer in layers:
+        general = re.sub(r"\.\d+\.", ".*.", layer, count=1)
+        key = "decoder.layers.*.mlp.experts" if table and ".experts." in layer else ours.get(general)
+        if key is None:
+            return None
+        found.append(key.replace("*", "".join(re.findall(r"\d+", layer)[:1])))
+    return list(dict.fromkeys(found))
 
 
 def require_whole(parts: list[Part], blueprint: Blueprint) -> None:

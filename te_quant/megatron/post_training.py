@@ -16,7 +16,8 @@ from te_quant.calibration.procedure import Progress
 from te_quant.collectives import spanning, together
 from te_quant.errors import QuantizationError
 from te_quant.export import require_free, write_export
-from te_quant.huggingface.samples import batch_size
+from te_quant.export.folder import require_outside
+from te_quant.huggingface.samples import batch_size, require_room
 from te_quant.megatron.blueprint import Blueprint
 from te_quant.megatron.gpt import Layout, build_like
 from te_quant.megatron.loading import load_hf
@@ -46,8 +47,7 @@ def quantize_in_megatron(
     assert blueprint.folder is not None
     check_layout(blueprint, layout.tp if samples is None else samples.shape[1], layout)
     with together(spanning(dist.group.WORLD)):
-        if output.resolve().is_relative_to(blueprint.folder.resolve()):
-            raise QuantizationError(f"{output} is in the model's own folder; choose another --output.")
+        require_outside(output, blueprint.folder)
         require_free(output)
     sizes = layout.activate(seed=0)
     forward_loop = None if samples is None else _forward_loop(blueprint, samples, runtime.device)
@@ -78,12 +78,7 @@ def _by_rank(rows: Sequence[LayerReport]) -> list[LayerReport]:
 
 
 def _forward_loop(blueprint: Blueprint, samples: Tensor, device: torch.device) -> Any:
-    if samples.shape[1] > blueprint.positions:
-        raise QuantizationError(f"{blueprint.folder} has {blueprint.positions} positions; lower --seq-len.")
-    if samples.max() >= blueprint.vocabulary:
-        raise QuantizationError(
-            f"{blueprint.folder}: its tokenizer has more than the model's {blueprint.vocabulary} ids."
-        )
+    require_room(blueprint.folder, samples, samples.shape[1], blueprint.positions, blueprint.vocabulary)
     share, odd = divmod(len(samples), replicas := parallel_state.get_data_parallel_world_size())
     if odd:
         raise QuantizationError(f"--samples must be a multiple of the {replicas} data-parallel ranks.")

@@ -25,7 +25,7 @@ def read_text(dataset: str | Path | None) -> str:
 class Corpus:
     """The first nine tenths of a text are for training, and the rest is held out.
 
-    Without `tokens`, the text is read as bytes. A model with tokens is larger, and is calibrated and scored on less.
+    Without `tokens`, the text is read as bytes. A model with tokens is larger, and is scored on less.
     """
 
     def __init__(
@@ -35,10 +35,10 @@ class Corpus:
         self.window, self.batch_size, self.seed = sequence_length + 1, batch_size, seed
         self.digest = sha256(data).hexdigest()
         if tokens is None:
-            self.unit, self._calibration_batches, self._held_out_sequences = "byte", 8, HELD_OUT_SEQUENCES
+            self.unit, self._held_out_sequences = "byte", HELD_OUT_SEQUENCES
             self.tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0)
         else:
-            self.unit, self._calibration_batches, self._held_out_sequences = "token", 4, 4 * batch_size
+            self.unit, self._held_out_sequences = "token", 4 * batch_size
             self.tokens = torch.tensor(tokens, dtype=torch.int32)
         if (count := len(self.tokens)) < (needed := 10 * self.window):
             raise QuantizationError(
@@ -47,8 +47,11 @@ class Corpus:
             )
         self._training, self._held_out = self.tokens.tensor_split([count - count // 10])
 
-    def calibration_batches(self) -> list[Tensor]:
-        return [self.training_batch(step) for step in range(self._calibration_batches)]
+    def first_batches(self, sequences: int) -> list[Tensor]:
+        """Whole batches from the start of the training text, with at least this many sequences if it has them."""
+        windows = self._training.unfold(0, self.window, self.window - 1)[:sequences]
+        count = -(-len(windows) // self.batch_size) * self.batch_size
+        return list(windows[torch.arange(count) % len(windows)].long().split(self.batch_size))
 
     def training_batch(self, step: int) -> Tensor:
         generator = torch.Generator().manual_seed(self.seed * 1_000_003 + step)

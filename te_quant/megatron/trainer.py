@@ -1,7 +1,7 @@
 """What both jobs of `te-quant train` do to their model: train it, calibrate it, score it, save it and resume it."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from math import isfinite
 from pathlib import Path
@@ -11,6 +11,8 @@ import torch
 from megatron.core import parallel_state
 
 from te_quant.calibration import calibrate_model
+from te_quant.calibration.moving_average import moving_scales
+from te_quant.calibration.procedure import Progress as LayerProgress
 from te_quant.errors import QuantizationError
 from te_quant.export import check, require_free, write_export
 from te_quant.megatron import training_state
@@ -23,15 +25,15 @@ from te_quant.megatron.runtime import Runtime
 from te_quant.megatron.serving import megatron_source
 from te_quant.megatron.steps import global_mean, run_batch, train_step
 from te_quant.megatron.text import Corpus
-from te_quant.methods import Max
+from te_quant.methods import Max, Method
 from te_quant.patches.layer import layers
 from te_quant.preparation import detach
 from te_quant.switching import reuse_weights
 
 CALIBRATE_EVERY = 100  # at pretraining's learning rate, activations soon outgrow a held scale
 
-Progress = Callable[[str, int, int, float], None]
-"""Called after each step with the phase, its steps done and in all, and the training loss."""
+Progress = Callable[[str, int, int, float | None], None]
+"""Called after each step with the phase, its steps done and in all, and the training loss if it has one."""
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,9 @@ class Trainer:
                 "with --tp, Megatron's own layers lose part of the gradient of latent attention's rotary key; "
                 "use --pp or --ep, or install Transformer Engine."
             )
-        sizes = layout.activate(job.seed)
+        self.sizes = layout.activate(job.seed)
         self.micro_batch_size = _micro_batch_size(job, layout, micro_batch_size)
-        self.model = wrap(build_like(runtime, blueprint, **settings, **sizes))
+        self.model = wrap(build_like(runtime, blueprint, **settings, **self.sizes))
         self.optimizer = build_optimizer(self.model, lr=job.learning_rate, adam_beta2=0.95, weight_decay=weight_decay)
 
     def open(self, output: Path, format: str | None) -> RunFolder:
@@ -102,29 +104,42 @@ class Trainer:
     ) -> None:
         """The model must be calibrated when the "qat" phase begins."""
         for step in range(resume_at or steps.start, steps.stop):
-            if phase == "qat" and step > steps.start and (step - steps.start) % CALIBRATE_EVERY == 0:
+            is_due = step > steps.start and (step - steps.start) % CALIBRATE_EVERY == 0
+            if phase == "qat" and is_due and self.job.moving_average is None:
                 self.calibrate()
             loss = self._step(step, quantized=phase == "qat")
             if (step + 1) % save_every == 0 or step + 1 == steps.stop:
                 folder.save(phase, step + 1, lambda path: training_state.save(path, self.model, self.optimizer))
             progress(phase, step + 1 - steps.start, len(steps), loss)
 
+    def rate_of(self, group: dict[str, Any], step: int) -> float:
+        return self.job.rate_at(step)
+
+    @contextmanager
+    def around_qat_step(self) -> Iterator[None]:
+        decay = self.job.moving_average
+        with reuse_weights(self.model), nullcontext() if decay is None else moving_scales(self.model, decay):
+            yield
+
     def _step(self, step: int, quantized: bool) -> float:
         for group in self.optimizer.param_groups:
-            group["lr"] = self.job.rate_at(step)
-        reuse = reuse_weights(self.model) if quantized else nullcontext()
-        batch = self.corpus.training_batch(step)
-        loss = global_mean(train_step(self.model, self.optimizer, batch, self.micro_batch_size, reuse))
+            group["lr"] = self.rate_of(group, step)
+        around, batch = self.around_qat_step() if quantized else None, self.corpus.training_batch(step)
+        loss = global_mean(train_step(self.model, self.optimizer, batch, self.micro_batch_size, around))
         if not isfinite(loss):
             raise QuantizationError(f"the loss is {loss} at step {step + 1}; use a lower --learning-rate.")
         return loss
 
-    def calibrate(self) -> None:
+    def calibration_batches(self) -> list[torch.Tensor]:
+        return [self.corpus.training_batch(step) for step in range(8)]
+
+    def calibrate(self, method: Method = Max(), progress: LayerProgress = lambda done, total: None) -> None:  # noqa: B008
         def forward_loop(model: Any) -> None:
-            for batch in self.corpus.calibration_batches():
+            for batch in self.calibration_batches():
                 run_batch(model, batch, self.micro_batch_size)
 
-        calibrate_model(self.model, forward_loop if self.job.recipe.is_calibrated else None, Max())
+        loop = forward_loop if method.needs_data(self.job.recipe) else None
+        calibrate_model(self.model, loop, method, self.optimizer, progress)
 
     def held_out_loss(self, quantized: bool) -> float:
         for chunk in self.model:

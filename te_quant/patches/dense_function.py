@@ -66,6 +66,7 @@ def _fuses_with_norm(quantizers: Quantizers, x: Tensor) -> bool:
         format is not None
         and (format.calibrated or not format.has_tensor_scale)
         and quantizers.switches.observer is None
+        and quantizers.switches.follower is None
         and x.shape[-1] <= WIDEST_NORM
         and x.shape[-1] % format.width_multiple == 0
     )

@@ -55,9 +55,8 @@ class TEGroupedLinear(TELinear):
         observer, format = self.switches.observer, self.quantizers.formats.get("input")
         if observer is not None:
             observer.count(m_splits)
-        sets_a_scale = observer is not None or (
-            format is not None and format.has_tensor_scale and not format.calibrated
-        )
+        watched = observer is not None or self.switches.follower is not None
+        sets_a_scale = watched or (format is not None and format.has_tensor_scale and not format.calibrated)
         if sets_a_scale and isinstance(m_splits, Tensor) and m_splits.device == inp.device:
             inp = without_padding(inp, m_splits)
         with grouped_linear(self.quantizers):

@@ -54,6 +54,12 @@ class Pass:
         codes = self.input_codes = fp8_gemm.input_codes(self.quantizers, self.weight, x)
         return self.quantizers.activation("input", x, in_place, codes, codes is not None and not keep_values)
 
+    def _find_codes(self, quantized: Tensor) -> None:
+        """Of an input that has been quantized already."""
+        self.input_codes = fp8_gemm.input_codes(self.quantizers, self.weight, quantized)
+        if self.input_codes is not None:
+            self.quantizers.rounded("input", quantized, codes=self.input_codes, codes_only=True)
+
     def quantize_normalized(self, x: Tensor, gain: Tensor, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
         """RMSNorm and `quantize_input` without `keep_values`, in one launch. Also gives the reciprocal deviations."""
         format = self.quantizers.formats["input"]
@@ -86,7 +92,7 @@ class Pass:
     def _fp8_forward(self, x: Tensor, options: dict[str, Any]) -> Tensor | None:
         if self.input_codes is not None and self.input_codes.codes.numel() != x.numel():
             # TE has gathered the quantized input. Quantizing that again gives all ranks' codes.
-            self.quantize_input(x, in_place=False, keep_values=False)
+            self._find_codes(x)
         if self.input_codes is None or self.weight is None or options["out_dtype"] != x.dtype:
             return None
         self.fp8_gradients = fp8_gemm.has_fp8_gradients(self.quantizers, x.dtype)
@@ -107,7 +113,7 @@ class Pass:
             operand = weight.derived("transposed", lambda: fp8_gemm.with_transpose(weight.codes()))
         else:
             if isinstance(first, Tensor):  # TE saved values, and not codes
-                self.quantize_input(first, in_place=False, keep_values=False)
+                self._find_codes(first)
             operand = fp8_gemm.with_transpose(self.input_codes or first)
         result, _, *others = original(operand, self.cast_gradient[1], *args, **options)
         return result, None if bias is None else dy.flatten(0, -2).sum(0), *others

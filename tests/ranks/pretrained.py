@@ -16,6 +16,7 @@ CLOSE = 1e-4 if RUNTIME.gpu else 1e-5
 VOCABULARY = 101  # which no number of ranks divides
 TOKENS = torch.randint(VOCABULARY, (2, LENGTH), generator=torch.Generator().manual_seed(0))
 
+PLAIN = {"params_dtype": torch.float32, "bias_activation_fusion": False, "apply_rope_fusion": False}
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 16384}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -70,8 +71,7 @@ def saved(model, folder, **options):
 
 
 def unfilled(folder, layout=Layout(), **settings):  # noqa: B008
-    plain = {"params_dtype": torch.float32, "bias_activation_fusion": False, "apply_rope_fusion": False}
-    return build_like(RUNTIME, Blueprint.read(folder), **plain | layout.activate(seed=1) | settings)
+    return build_like(RUNTIME, Blueprint.read(folder), **PLAIN | layout.activate(seed=1) | settings)
 
 
 def megatron(folder, layout=Layout(), **settings):  # noqa: B008

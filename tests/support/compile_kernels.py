@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from te_quant import numerics
+from te_quant.distillation import distillation_loss
 from te_quant.formats import reference
 from te_quant.formats.encoded import encode_matrices
 from te_quant.formats.reference import Codes
@@ -74,6 +75,7 @@ def main():
             grouped_gemm.fp8_matmul(Codes.room_for(x, format), stack, splits, None, x.dtype)
         grouped_gemm.wgrad(x, y, splits, list(weights.float()), accumulate=tokens > 1)
         grouped_gemm.wgrad(x, y, splits, weights, accumulate=False)
+        distillation_loss(x.clone().requires_grad_(), x.float(), temperature=tokens).sum().backward()
         if tokens == 1:
             count = len(compiled)
     assert len(compiled) == count > len(FORMATS)
