@@ -53,7 +53,7 @@ def packed_gemm(layer: Layer, matrices: Iterable[Encoded]) -> PackedGemm:
     """What takes the place of the layer's weight, with whichever scales it holds for its input and output."""
     pieces = []
     for matrix in matrices:
-        if not matrix.scales.step.isfinite().all():
+        if not matrix.scales.are_finite():
             raise QuantizationError(f"{layer.name}: its weight holds NaN or infinity, which no code stands for.")
         pieces.append([Piece(PackedWeight(matrix))])
     formats = layer.quantizers.formats

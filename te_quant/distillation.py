@@ -11,9 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from te_quant.collectives import Groups, gather_columns, spanning
 from te_quant.errors import QuantizationError
-from te_quant.numerics import DTYPES, kernels, uses_triton
-
-_CHUNK = 2**18  # logits at a time, whose float32 copies stay in a CPU's cache
+from te_quant.numerics import DTYPES, kernels, rows_at_a_time, uses_triton
 
 
 def distillation_loss(
@@ -79,7 +77,7 @@ def gradient(student: Tensor, teacher: Tensor, totals: Tensor, factors: Tensor, 
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    rows = max(_CHUNK // tensors[0].shape[1], 1)
+    rows = rows_at_a_time(tensors[0])
     return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
 

@@ -13,6 +13,7 @@ from te_quant.formats import Format, encoded, reference
 from te_quant.formats.encoded import Encoded
 from te_quant.formats.reference import Codes, Matrices
 
+_CPU_ELEMENTS = 2**18
 TRITON_DEVICES = {"cuda"}
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -25,6 +26,12 @@ def uses_triton(x: Tensor) -> bool:
 def fits_our_kernels(x: Tensor) -> bool:
     """Whether this is a 16-bit operand on a GPU, to be multiplied as it is."""
     return type(x) is Tensor and uses_triton(x) and x.dtype in DTYPES[:2] and not torch.is_autocast_enabled()
+
+
+def rows_at_a_time(x: Tensor, multiple: int = 1) -> int:
+    """Of [..., row, column]: all on a GPU, and on a CPU so few that their intermediates stay in the cache."""
+    rows = x.shape[-2]
+    return max(rows, 1) if uses_triton(x) else max(_CPU_ELEMENTS * rows // max(x.numel() * multiple, 1), 1) * multiple
 
 
 @cache

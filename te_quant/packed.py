@@ -12,7 +12,7 @@ from te_quant.formats.encoded import Encoded
 from te_quant.formats.grids import ELEMENTS
 from te_quant.formats.reference import Scales
 from te_quant.formats.stored_scales import SCALE_DTYPES, restore_scale, store_scale
-from te_quant.numerics import fits_our_kernels, kernels, uses_triton
+from te_quant.numerics import fits_our_kernels, kernels, rows_at_a_time, uses_triton
 
 RUN = 16
 MOST_TOKENS = 128
@@ -38,16 +38,18 @@ class PackedWeight(nn.Module):
         runs, width = 16 // self.bits, self.format.block(rows, columns)[1]
         self.tiled = not (16 % self.bits or columns % (runs * RUN) or width % RUN) and rows * columns < runs * 2**31
         codes, (scale, zero_point, global_scale) = encoded.codes, encoded.scales
-        if self.tiled:
-            codes = codes.unflatten(1, (-1, runs, RUN)).permute(1, 0, 3, 2).flatten(2)
         buffers = {
-            "codes": pack_bits(codes, self.bits, torch.int16) if self.tiled else pack_bits(codes[None], self.bits),
+            "codes": _tiles(codes, self.bits) if self.tiled else pack_bits(codes[None], self.bits),
             "scale": store_scale(scale.T, SCALE_DTYPES[self.format.scale_type]),
             "zero_point": None if zero_point is None else pack_bits(zero_point.T.flatten().to(torch.uint8), self.bits),
             "global_scale": global_scale,
         }
-        for name, tensor in buffers.items():  # a view would keep all of what it was cut from
-            self.register_buffer(name, None if tensor is None else tensor.clone(memory_format=torch.contiguous_format))
+        for name, tensor in buffers.items():
+            if tensor is not None and not (
+                self.tiled and name == "codes"
+            ):  # a view would keep all that it was cut from
+                tensor = tensor.clone(memory_format=torch.contiguous_format)
+            self.register_buffer(name, tensor)
 
     def extra_repr(self) -> str:
         return "{}x{}, {}".format(*self.shape, self.format)
@@ -98,3 +100,16 @@ class PackedWeight(nn.Module):
                 moved = fn(buffer)
                 self._buffers[name] = moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
         return self
+
+
+def _tiles(codes: Tensor, bits: int) -> Tensor:
+    """[tile, row, 16] words. Eight codes move as one int64, since copying them one by one would take most of a load."""
+    runs, (rows, columns) = 16 // bits, codes.shape
+    words, step = codes.new_empty((columns // (runs * RUN), rows, RUN), dtype=torch.int16), rows_at_a_time(codes)
+    for part, room in zip(codes.split(step), words.split(step, 1), strict=True):
+        lanes = part.flatten().contiguous().view(torch.int64).view(len(part), -1, runs, RUN // 8).permute(2, 1, 0, 3)
+        while len(lanes) > 2:
+            lanes = torch.add(lanes[::2], lanes[1::2], alpha=2 ** (16 // len(lanes)))
+        low, high = lanes.contiguous().view(torch.uint8).short()
+        torch.add(low, high, alpha=256, out=room)
+    return words

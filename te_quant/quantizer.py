@@ -37,6 +37,10 @@ class Site:
     def measure_fused(self, into: Tensor) -> None:
         """Widen an extent to the other layers' weights that are served in one GEMM with this one's."""
 
+    def reused_extent(self) -> Tensor | None:
+        """What `measure_fused` has given one of those layers, while weights are reused."""
+        return None
+
     def weights_changed(self) -> None:
         """Drop whatever was derived from the weights."""
 
@@ -196,13 +200,15 @@ class Quantizers(nn.Module):
             return self._quantize_weight(weights)
         identity = first.data_ptr(), None if torch.is_inference_mode_enabled() else first._version
         if switches.reused is None or switches.reused_identity != identity:
+            known = self.site.reused_extent() if switches.reused is None else None
             switches.forget_weight()
-            switches.reused, switches.reused_identity = self._quantize_weight(weights), identity
+            switches.reused, switches.reused_identity = self._quantize_weight(weights, known), identity
             switches.reused.kept = {}
         return switches.reused
 
-    def _quantize_weight(self, weights: Matrices) -> QuantizedWeight:
+    def _quantize_weight(self, weights: Matrices, measured: Tensor | None = None) -> QuantizedWeight:
         whole, blocks = (self._buffers[name] for name in CHOSEN)
+        whole = measured if whole is None else whole
         if whole is None:
             whole, rows = self._shared_extents("weight", weights)
             blocks = rows if blocks is None else blocks

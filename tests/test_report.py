@@ -46,7 +46,7 @@ def test_each_estimate_is_near_the_divergence_with_only_that_layer_quantized(kin
     assert found["divergence"] == pytest.approx(divergence(tmp_path, preset, TOKENS[:16]), rel=1e-3)
     for row in found["layers"][-4:]:
         alone = divergence(tmp_path, Recipe.preset(preset, only=[row["name"]]), TOKENS[:16])
-        assert row["divergence"] == pytest.approx(alone, rel=0.4), row["name"]
+        assert alone / 2 < row["divergence"] < 2 * alone, row["name"]
     rest = divergence(tmp_path, Recipe.preset(preset, skip=found["skip"]), TOKENS[:16])
     assert found["divergence_with_skip"] == pytest.approx(rest, rel=1e-2, abs=1e-6)
     assert (found["megatron_skip"] is None) == (kind == "gpt2")

@@ -8,9 +8,7 @@ from torch.nn.functional import pad
 
 from te_quant.formats import Format
 from te_quant.formats.grids import ELEMENTS
-from te_quant.numerics import measure, round_trip, uses_triton
-
-_CPU_ELEMENTS = 2**17  # at a time, which stay in the cache through a quantizer's many passes
+from te_quant.numerics import measure, round_trip, rows_at_a_time
 
 
 class Extents(NamedTuple):
@@ -38,7 +36,7 @@ def choose_extents(
         return Extents(whole, None)
     count, rows, columns = weights.shape
     height, width = format.block(rows, columns)
-    if not uses_triton(weights) and rows > (step := max(_CPU_ELEMENTS // (count * columns * height), 1) * height):
+    if rows > (step := rows_at_a_time(weights, height)):
         parts = [
             choose_extents(part, format, whole, importance, positive_zero_points) for part in weights.split(step, 1)
         ]

@@ -109,7 +109,7 @@ def write_manifest(draft: Path, format: str) -> None:
 
 def require_finite(entry: Entry) -> None:
     name, content = entry
-    if isinstance(content, Quantized) and not content.weight.scales.step.isfinite().all():
+    if isinstance(content, Quantized) and not content.weight.scales.are_finite():
         raise QuantizationError(f"{name}: its weight holds NaN or infinity; export a checkpoint from before that.")
 
 

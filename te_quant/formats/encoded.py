@@ -121,12 +121,11 @@ def _floats(element: str, device: torch.device) -> Tensor:
 def _bit_patterns(numbers: Tensor, format: Format) -> Tensor:
     if format.is_integer:
         return numbers.add_(code_offset(format)).to(torch.uint8)
-    # A pattern counts the grid's values up to its own: the subnormal ones, and then the normal ones.
-    grid, size = ELEMENTS[format.element], numbers.abs()
-    normal = (size.view(torch.int32) >> (23 - grid.mantissa_bits)).sub_((grid.min_exponent + 127) << grid.mantissa_bits)
-    steps = size.clamp_(max=2.0**grid.min_exponent).div_(grid.smallest)
-    signs = numbers.sign().clamp_(max=0)
-    return normal.clamp_(min=0).add_(steps.sub_(signs, alpha=2 ** (grid.bits - 1)).int()).to(torch.uint8)
+    # With the grid's least exponent moved to float16's, a pattern is a float16 without the bits that stay zero.
+    grid = ELEMENTS[format.element]
+    fields = numbers.mul_(2.0 ** (-14 - grid.min_exponent)).half().view(torch.int16)
+    sign = (fields >> 15).bitwise_and_(1 << grid.bits - 1)
+    return fields.bitwise_and_(0x7FFF).bitwise_right_shift_(10 - grid.mantissa_bits).bitwise_or_(sign).to(torch.uint8)
 
 
 def _append_axis(x: Tensor) -> Tensor:

@@ -33,6 +33,10 @@ class Scales(NamedTuple):
         # compressed-tensors stores the reciprocal and divides by it. A product could differ from that in its last bit.
         return self.scale if self.global_scale is None else self.scale / self.global_scale.reciprocal()
 
+    def are_finite(self) -> bool:
+        """A global scale that is not makes the others NaN. This reads the device."""
+        return bool(self.scale.sum(dtype=torch.float64).isfinite())
+
 
 class Codes(NamedTuple):
     """One tensor's E4M3 codes and float32 scales, laid out as `torch._scaled_mm` wants them."""
@@ -132,7 +136,10 @@ def split_into_blocks(
     whole = None if whole is None else whole.view(count, 1, 1, 1, 1, 2)
     if format.granularity == "tensor":
         blocks = whole
-    extents = _extent(values, (2, 4)) if blocks is None else blocks.view(count, -1, 1, columns // width, 1, 2)
+    if blocks is not None:
+        extents = blocks.view(count, -1, 1, columns // width, 1, 2)
+    else:
+        extents = (_extent if format.is_two_sided else _amax_extent)(values, (2, 4))
     return values, choose_scales(format, extents, whole)
 
 
@@ -196,10 +203,17 @@ def _extent(x: Tensor, dims: tuple[int, ...]) -> Tensor:
     return sides.float().clamp_(min=0).abs_()  # abs clears the sign bit of -0.0 and of NaN
 
 
+def _amax_extent(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Sizes order as their bits do, and a CPU finds the largest of a few integers far sooner than of floats."""
+    amax = x.abs().view(torch.int32).amax(dims, keepdim=True).view(torch.float32)
+    return amax[..., None].expand(*amax.shape, 2)
+
+
 def _round_to_grid(x: Tensor, grid: Grid) -> Tensor:
+    """In place."""
     power = (x.view(torch.int32) & _EXPONENT).view(torch.float32)
     spacing = power.clamp_(min=2.0**grid.min_exponent).mul_(2.0**-grid.mantissa_bits)
-    return (x / spacing).round_().mul_(spacing)
+    return x.div_(spacing).round_().mul_(spacing)
 
 
 def _divide(x: Tensor, divisor: float) -> Tensor:

@@ -25,14 +25,13 @@ from te_quant.errors import QuantizationError
 from te_quant.formats.encoded import Encoded
 from te_quant.formats.reference import Scales
 from te_quant.huggingface.device_map import device_of, packed_device_map
-from te_quant.numerics import encode, uses_triton
+from te_quant.numerics import encode, rows_at_a_time
 from te_quant.packed_layers import PackedGemm, forbid_save_pretrained, install
 from te_quant.patches.layer import Layer
 from te_quant.patches.swap import Current, Swap
 from te_quant.preparation import plan
 from te_quant.recipe import Recipe
 
-_CPU_ELEMENTS = 2**19  # at a time, so that the float32 intermediates stay small, and in the cache
 _WORTH_MAPPING = 2**22  # elements, which take longer to copy than a file's header takes to parse
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _ONE_BY_ONE = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -98,9 +97,11 @@ class _Load:
         for layer in fused:
             weight = getattr(layer.module, layer.parameter).detach().to(device_of(layer.name, self.device_map))
             layer.module._parameters[layer.parameter] = nn.Parameter(weight)
+            layer.switches.reusing = True  # so that they are measured once
         for layer in fused:
             self.gemms[layer] = packed_gemm(layer, (_encode(layer, matrix) for matrix in layer.matrices()))
         for layer in fused:
+            layer.switches.forget_weight()
             gemm = self.gemms[layer]
             stand_in: Any = nn.Parameter(torch.zeros((), dtype=gemm.dtype, device="cpu").expand(gemm.shape))
             stand_in._is_hf_initialized = True
@@ -125,10 +126,9 @@ def _encode(layer: Layer, matrix: torch.Tensor) -> Encoded:
     weight = layer.quantizers.weight(matrix)
     assert weight is not None
     format = weight.format
-    if uses_triton(matrix):
+    step = rows_at_a_time(matrix, format.block_shape[0] if format.block_shape else 1)
+    if step >= len(matrix):
         return encode(matrix, format, weight.whole)
-    height = 1 if format.granularity == "tensor" else format.block(*matrix.shape)[0]
-    step = max(_CPU_ELEMENTS // (matrix.shape[1] * height), 1) * height
     codes, parts = torch.empty(matrix.shape, dtype=torch.uint8, device=matrix.device), []
     for rows, room in zip(matrix.split(step), codes.split(step), strict=True):
         part = encode(rows, format, weight.whole)

@@ -2,7 +2,8 @@
 
 Quantizing one layer at a time would take a forward pass for each. One backward pass serves them all: with g the
 gradient of the loss on tokens drawn from the model's own predictions, a small change d to a layer's output adds
-E[(g . d)^2] / 2 to the KL divergence. The sum is taken token by token.
+E[(g . d)^2] / 2 to the KL divergence. g . d is summed over runs of tokens before it is squared: single tokens
+would miss errors that add up through attention, and whole sequences would be too few to average over.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -30,6 +31,8 @@ from te_quant.patches.swap import Override
 from te_quant.preparation import attach
 from te_quant.recipe import Recipe
 from te_quant.switching import disabled, reuse_weights
+
+RUN = 32
 
 
 @dataclass(frozen=True)
@@ -164,7 +167,11 @@ class _Probe(Watcher):
                 parameters[name] = module._parameters[name]
             change = run() - output
             self._add("output_error", _square(change), _square(output))
-        output.requires_grad_().register_hook(lambda g: self.effects.append(_square((g.float() * change).sum(-1))))
+        output.requires_grad_().register_hook(partial(self._add_effect, change))
+
+    def _add_effect(self, change: Tensor, grad: Tensor) -> None:
+        by_token = (grad.float() * change).sum(-1).flatten()
+        self.effects.append(_square(nn.functional.pad(by_token, (0, -len(by_token) % RUN)).view(-1, RUN).sum(1)))
 
     @torch.no_grad()
     def figures(self, tokens: int) -> Figures:

@@ -146,6 +146,13 @@ class Layer(Site):
             with other.readable():
                 measure(other.matrices()[0].to(into.device), into=into)
 
+    def reused_extent(self) -> Tensor | None:
+        for other in self.fused:
+            reused = other.switches.reused
+            if reused is not None and reused.whole is not None and other.quantizers.weight_extent is None:
+                return reused.whole.to(self.matrices()[0].device)
+        return None
+
     def weights_changed(self) -> None:
         for layer in (self, *self.fused):
             layer.switches.forget_weight()
