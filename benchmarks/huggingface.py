@@ -106,8 +106,9 @@ def compare(base, batches, optimizer, preset, rounds):
     partly = [name for name, arm in arms.items() if is_moe and not arm.has_experts]
     if partly:
         row["cannot quantize the experts"] = " and ".join(partly)
-    if peers := [times[name] - times["BF16"] for name in PEERS if name in times and name not in partly]:
-        row["ours adds over what the better peer adds"] = (times["te_quant"] - times["BF16"]) / min(peers)
+    added = {name: median(turn[name] - turn["BF16"] for turn in turns) for name in arms}
+    if peers := [added[name] for name in PEERS if name in added and name not in partly]:
+        row["ours adds over what the better peer adds"] = added["te_quant"] / min(peers)
     return times | row
 
 
@@ -120,5 +121,5 @@ def run(runtime, args):
             batches = list(torch.randint(config.vocab_size, (MICROBATCHES, 1, TOKENS)))
         optimizer = torch.optim.AdamW(base.parameters(), lr=1e-6, fused=True)
         for preset in [preset for preset in args.presets if preset in TORCHAO]:
-            yield {"model": name, "preset": preset, **compare(base, batches, optimizer, preset, min(args.rounds, 3))}
+            yield {"model": name, "preset": preset, **compare(base, batches, optimizer, preset, args.rounds)}
             gc.collect()

@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from te_quant.documents import parse_json
 from te_quant.errors import QuantizationError
 
+LONGEST_LINE = 2**27
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _OTHER_FILES = (".txt", ".text", ".md", ".csv")
 _UNREAD_FILES = (".gz", ".parquet")
@@ -57,7 +60,10 @@ def read_dataset(
 def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            yield from file
+            for line in iter(partial(file.readline, LONGEST_LINE + 1), ""):
+                if len(line) > LONGEST_LINE:
+                    raise QuantizationError(f"{path} has a line of over {LONGEST_LINE:,} characters; break it up.")
+                yield line
     except UnicodeDecodeError as error:
         raise QuantizationError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8.") from error
     except OSError as error:
@@ -68,13 +74,13 @@ def _json_lines(path: Path) -> Iterator[tuple[str, object]]:
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
             try:
-                yield f"{path}, line {number}", json.loads(line)
+                yield f"{path}, line {number}", parse_json(line)
             except json.JSONDecodeError as error:
                 raise QuantizationError(
                     f"{path}, line {number} is not JSON ({error.msg} at column {error.pos + 1}); "
                     "each line must hold one whole object."
                 ) from error
-            except (ValueError, RecursionError) as error:  # Python's limits on digits and on nesting
+            except ValueError as error:  # the limits on digits and on nesting
                 raise QuantizationError(f"{path}, line {number} cannot be read: {error}.") from error
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any, Self
 
+from te_quant.documents import parse_json
 from te_quant.errors import QuantizationError, require_one_of
 
 
@@ -33,8 +34,8 @@ class Jsonable:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         try:
-            values = json.loads(text, object_pairs_hook=_without_repeats)
-        except (ValueError, RecursionError) as error:
+            values = parse_json(text, object_pairs_hook=_without_repeats)
+        except ValueError as error:
             raise QuantizationError(f"the {cls.__name__.lower()} is not valid JSON: {error}.") from error
         return cls.from_dict(values)
 

@@ -5,12 +5,14 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, Never
 
+from te_quant.documents import read_bytes
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.formats import Format
 from te_quant.formats.format import NAMED_FORMATS
 from te_quant.jsonable import Jsonable
 
 FORMAT_VERSION = 1
+LARGEST_FILE = 2**20
 
 _FP8, _INT4, _NVFP4 = NAMED_FORMATS["fp8"], NAMED_FORMATS["int4"], NAMED_FORMATS["nvfp4"]
 _CALIBRATED_FP8 = replace(_FP8, calibrated=True)
@@ -179,10 +181,9 @@ class Recipe(Formats):
             raise QuantizationError(
                 f"{argument}: a recipe file takes no other options; put {', '.join(options)} in it."
             )
+        content = read_bytes(Path(argument).expanduser(), LARGEST_FILE)
         try:
-            return Recipe.from_json(Path(argument).read_bytes())
-        except OSError as error:
-            raise QuantizationError(f"{argument}: {error.strerror}.") from error
+            return Recipe.from_json(content)
         except QuantizationError as error:
             raise QuantizationError(f"{argument}: {error}") from error
 

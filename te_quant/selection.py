@@ -1,6 +1,8 @@
 """Which modules a recipe selects, and with which formats."""
 
 from fnmatch import fnmatchcase
+from glob import has_magic
+from itertools import accumulate
 from typing import Any
 
 from te_quant.errors import suggest
@@ -18,6 +20,10 @@ def matches(pattern: str, place: Place) -> bool:
     if pattern in ROLES:
         return place.has_role(pattern)
     return fnmatchcase(place.pattern_name, pattern) or fnmatchcase(place.pattern_name, f"{pattern}.*")
+
+
+def _is_general(pattern: str) -> bool:
+    return pattern in ROLES or has_magic(pattern)
 
 
 def special_kind(place: Place) -> str | None:
@@ -49,9 +55,14 @@ class Selection:
         lists = {"only": recipe.only, "skip": recipe.skip, "include": recipe.include}
         lists["rule"] = tuple(rule.pattern for rule in recipe.rules)
         self.used = {(key, pattern): False for key, patterns in lists.items() for pattern in patterns}
+        self._general = {key: [each for each in patterns if _is_general(each)] for key, patterns in lists.items()}
+        self._rules = {rule.pattern: (rank, rule) for rank, rule in enumerate(recipe.rules)}
 
     def _matching(self, key: str, place: Place) -> list[str]:
-        found = [pattern for used_as, pattern in self.used if used_as == key and matches(pattern, place)]
+        """Plain names are looked up, so that a recipe can list thousands."""
+        around = accumulate(place.pattern_name.split("."), "{}.{}".format) if self.used else ()
+        found = [name for name in around if (key, name) in self.used]
+        found += [pattern for pattern in self._general[key] if matches(pattern, place)]
         self.used.update({(key, pattern): True for pattern in found})
         return found
 
@@ -68,7 +79,7 @@ class Selection:
         patterns = self._matching("rule", place)
         if skipped:
             return f"skipped by {skipped[0]!r}"
-        formats: Any = next((rule for rule in reversed(self.recipe.rules) if rule.pattern in patterns), self.recipe)
+        formats: Any = max(map(self._rules.__getitem__, set(patterns)), default=(0, self.recipe))[1]
         formats = Formats(weights=formats.weights, inputs=formats.inputs, outputs=formats.outputs)
         return formats or "the recipe gives it no format"
 

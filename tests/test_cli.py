@@ -1,5 +1,6 @@
 """`te-quant train` and `te-quant export`, on models small enough to train in a moment."""
 
+import copy
 import json
 import re
 import shutil
@@ -16,6 +17,7 @@ from te_quant import QuantizationError, Recipe
 from te_quant.cli import app
 from te_quant.cli.export import FORMATS
 from te_quant.export import LAYOUTS
+from te_quant.huggingface.evaluation import score
 from te_quant.megatron import read_recipe
 from te_quant.megatron.text import Corpus, read_text
 from tests.support.language_models import tiny, word_tokenizer
@@ -79,7 +81,14 @@ def test_it_resumes_after_a_kill_during_a_save_in_every_phase(uninterrupted, tmp
     assert read_recipe(tmp_path / "qat-0000024") == Recipe.preset("nvfp4")
     sizes = {"layers": 2, "hidden_size": 32, "experts": 4, "seq_len": 32, "batch_size": 16, "steps": 12}
     settings = json.loads((tmp_path / "run.json").read_text())  # a new key would lock existing runs out
-    assert settings.keys() - sizes.keys() == {"recipe", "qat_steps", "learning_rate", "seed", "dataset"}
+    assert settings.keys() - sizes.keys() == {
+        "recipe",
+        "qat_steps",
+        "learning_rate",
+        "moving_average",
+        "seed",
+        "dataset",
+    }
     assert settings.items() >= sizes.items()
     here("export", tmp_path, "--output", tmp_path / "again")
     assert files(tmp_path / "again") == files(tmp_path / "export")
@@ -126,6 +135,7 @@ def test_a_hugging_face_model_trains_resumes_in_another_layout_and_serves(pretra
     source, close = files(pretrained / "model"), 0.03 if GPU else 5e-4
     command = "-m", "te_quant", "train", "--model", pretrained / "model", "--dataset", pretrained / "text.txt"
     command += "--output", tmp_path, "--steps", 10, "--seq-len", 32, "--batch-size", 4, "--learning-rate", 3e-3
+    command += "--no-distill", "--method", "max"
     unquantized, calibrated, qat = losses(run([*command, "--tp", 2], ranks=2))
     assert unquantized == pytest.approx(counting_loss(tq.load(pretrained / "model", dtype=torch.float32)), abs=close)
     assert qat == pytest.approx(counting_loss(tq.load(tmp_path / "export")), abs=close)
@@ -140,9 +150,30 @@ def test_a_hugging_face_model_trains_resumes_in_another_layout_and_serves(pretra
     assert files(pretrained / "model") == source
 
 
+@pytest.mark.parametrize("layout", ["--tp", "--pp", "--ep"])
+def test_by_default_it_starts_from_gptq_and_distills(layout, pretrained, tmp_path):
+    command = "-m", "te_quant", "train", "--model", pretrained / "model", "--dataset", pretrained / "text.txt"
+    command += "--output", tmp_path, "--steps", 16, "--seq-len", 32, "--batch-size", 4, "--samples", 8
+    output = run([*command, "--moving-average", 0.9, layout, 2], ranks=2)
+    assert "Calibrating layers" in output
+    first, *_, last = map(float, re.findall(r"divergence (\d\S+)", output))
+    assert 0 < last < first < 0.01
+    tokens, original = torch.arange(96).view(3, 32), tq.load(pretrained / "model", dtype=torch.float32)
+    rounded = tq.quantize(copy.deepcopy(original), "nvfp4", lambda model: model(tokens))
+    trained = tq.load(tmp_path / "export", dtype=torch.float32)
+    assert score(trained, tokens, original).divergence < 0.8 * score(rounded, tokens, original).divergence
+    if layout == "--tp":
+        assert losses(run([*command, "--moving-average", 0.9])) == pytest.approx(
+            losses(output), abs=0.03 if GPU else 5e-3
+        )
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("--output {out} --method gtpq", "did you mean 'gptq'"),
+        ("--output {out} --moving-average 1", "below 1"),
+        ("--output {out} --moving-average 0.9 --recipe w4a16", "no calibrated scale"),
         ("--output {out} --layers 2", "--layers is the model's own"),
         ("--output {out} --steps 2 --qat-steps 3", "not both"),
         ("", "an --output for the result"),

@@ -62,7 +62,7 @@ def test_messages_take_the_chat_template_and_one_first_token(tmp_path):
         ('{"messages": ["w1"]}', 'line 402: "messages" must be a list of objects'),
         ('{"messages": [{"role": "user"}]}', 'line 402: .*"content" must be a string'),
         (r'{"text": "\ud83d"}', "line 402 holds .* half of a character"),
-        pytest.param("[" * 100_000, "line 402 cannot be read: maximum recursion", id="nested"),
+        pytest.param("[" * 100_000, "line 402 cannot be read: it is nested more than 64 deep", id="nested"),
         pytest.param("1" * 5000, "line 402 cannot be read: .*digits", id="digits"),
     ],
 )

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import te_quant as tq
+from te_quant import numerics
 from te_quant.huggingface import device_map, low_memory
 from te_quant.preparation import plan
 from tests.support.language_models import IDS, logits, tiny

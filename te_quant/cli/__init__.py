@@ -1,5 +1,6 @@
 """The `te-quant` command: argument parsing and printing. Commands import torch only when they run."""
 
+import re
 import sys
 
 import typer
@@ -41,6 +42,12 @@ def main() -> None:
         app(prog_name="te-quant")
     except QuantizationError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        sys.exit("error: out of memory; use fewer or shorter sequences at a time, or more devices.")
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise

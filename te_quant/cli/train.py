@@ -133,11 +133,12 @@ def _from_scratch(chosen: dict[str, Any], dataset: str | None) -> "tuple[Job, Co
 
     from te_quant.megatron.job import Job
     from te_quant.megatron.runtime import has_gpu
-    from te_quant.megatron.text import Corpus, read_text
+    from te_quant.megatron.text import Corpus, enough_for, read_text
 
     chosen.setdefault("batch_size", 256 if has_gpu() else 24)
     job = Job(**chosen)
-    return job, Corpus(read_text(dataset), job.seq_len, job.batch_size, job.seed)
+    text = read_text(dataset, enough_for(job.all_steps, job.batch_size, job.seq_len))
+    return job, Corpus(text, job.seq_len, job.batch_size, job.seed)
 
 
 def _pretrained(
@@ -150,13 +151,12 @@ def _pretrained(
     if dataset is None or output is None:
         raise QuantizationError("--model needs a --dataset to train on, and an --output for the result.")
 
-    from te_quant.dataset import read_dataset
     from te_quant.export.folder import require_outside
-    from te_quant.huggingface.samples import load_tokenizer, tokenize
+    from te_quant.huggingface.samples import load_tokenizer, read_tokens
     from te_quant.megatron.blueprint import Blueprint
     from te_quant.megatron.job import PretrainedJob
     from te_quant.megatron.runtime import has_gpu
-    from te_quant.megatron.text import Corpus
+    from te_quant.megatron.text import Corpus, enough_for
 
     blueprint = Blueprint.read(model)
     assert blueprint.folder is not None
@@ -164,8 +164,9 @@ def _pretrained(
     model = str(folder) if Path(model).expanduser().is_dir() else model
     defaults: dict[str, Any] = {"batch_size": 32 if has_gpu() else 4, "seq_len": min(512, blueprint.positions)}
     job = PretrainedJob(model=model, config=blueprint.config, **defaults | chosen)
-    text = read_dataset(dataset, tokenizer := load_tokenizer(folder, trust_remote_code=False))
-    return job, Corpus(text, job.seq_len, job.batch_size, job.seed, tokenize(tokenizer, text))
+    count = enough_for(job.all_steps, job.batch_size, job.seq_len)
+    tokens = read_tokens(dataset, load_tokenizer(folder, trust_remote_code=False), count)
+    return job, Corpus(tokens, job.seq_len, job.batch_size, job.seed)
 
 
 @contextmanager
@@ -196,7 +197,7 @@ def _progress(console: Console, loss_name: str) -> Iterator["Progress"]:
     ) as bars:
 
         def show(phase: str, done: int, total: int, loss: float | None) -> None:
-            text = "" if loss is None else f"{loss_name} {loss:.3f}"
+            text = "" if loss is None else f"{loss_name} {loss:#.4g}"
             if phase not in tasks:
                 tasks[phase] = bars.add_task(_PHASES[phase], total=total, loss=text)
             bars.update(tasks[phase], completed=done, loss=text)

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from te_quant.documents import read_json
 from te_quant.errors import QuantizationError
 from te_quant.export.layout import Layout, Loaded
 from te_quant.export.stored import CheckpointError, Stored
 from te_quant.export.tensors import LAYOUTS
-from te_quant.weights.checkpoint import Checkpoint, read_json
+from te_quant.weights.checkpoint import Checkpoint
 
 _OTHER_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "gptq"}
 _SYNONYMS = {"wbits": "bits", "groupsize": "group_size"}  # GPTQ-triton's

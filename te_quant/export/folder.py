@@ -15,11 +15,12 @@ from safetensors import SafetensorError
 
 from te_quant import __version__
 from te_quant.collectives import together
+from te_quant.documents import read_json
 from te_quant.errors import QuantizationError
 from te_quant.export.shards import SHARD_SIZE, Shards
 from te_quant.export.source import Entry, Quantized, Source
 from te_quant.export.tensors import LAYOUTS, check, lay_out, warn_of_readers
-from te_quant.weights.checkpoint import Location, read_json
+from te_quant.weights.checkpoint import Location
 
 MANIFEST = "te_quant.json"
 """Lists the export's files, so that a later export can tell a folder that it may replace."""

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from te_quant.documents import read_json
 from te_quant.errors import QuantizationError
 from te_quant.export.folder import write_json
 from te_quant.export.shards import save_tensors
 from te_quant.formats.bits import pack_bits, unpack_bits
-from te_quant.weights.checkpoint import read_json
 
 FILES = {"gptq-triton": "model.pt", "gptq-triton-safetensors": "model.safetensors"}
 

@@ -14,6 +14,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
+from te_quant.documents import read_json
 from te_quant.errors import QuantizationError
 from te_quant.export import gptq_triton
 from te_quant.export.folder import (
@@ -34,7 +35,6 @@ from te_quant.export.source import Entry, Source
 from te_quant.export.tensors import lay_out
 from te_quant.formats import Format
 from te_quant.reporting import LayerReport
-from te_quant.weights.checkpoint import read_json
 
 _SETTINGS = "run.json"
 

@@ -9,7 +9,7 @@ from te_quant.errors import QuantizationError
 from te_quant.megatron.architectures import ARCHITECTURES
 from te_quant.megatron.settings import Settings, comparable
 from te_quant.structure import Model, chunks, is_a, unwrap
-from te_quant.weights.checkpoint import Location, locate, read_json
+from te_quant.weights.checkpoint import Location, locate, read_config
 
 BLUEPRINT = "_te_quant_blueprint"
 """Where a Megatron model remembers the Hugging Face model that it was built like or filled from."""
@@ -42,7 +42,7 @@ class Blueprint:
     @staticmethod
     def read(location: Location) -> "Blueprint":
         folder = locate(location, weights=False)
-        return Blueprint(read_json(folder / "config.json"), folder)
+        return Blueprint(read_config(folder), folder)
 
     @staticmethod
     def describing(settings: Settings) -> "Blueprint":

@@ -45,7 +45,7 @@ def _has_shards(place: Place) -> bool:
 
 def read_recipe(path: str | os.PathLike[str]) -> Recipe | None:
     """The recipe in a distributed checkpoint, or None if it is not quantized. Needs no model and no process group."""
-    return _read_recipe(path, _stored_keys(path))
+    return _open(path)[1]
 
 
 @contextmanager
@@ -57,8 +57,7 @@ def loading_from(model: Model, path: str | os.PathLike[str]) -> Iterator[None]:
     """
     prepared_layers(model)
     adapters = [vars(module)[ATTACHMENT] for module in modules(model) if ATTACHMENT in vars(module)]
-    keys = _stored_keys(path)
-    stored = _read_recipe(path, keys)
+    keys, stored = _open(path)
     for adapter in adapters:
         adapter.require(stored)
     try:
@@ -70,27 +69,13 @@ def loading_from(model: Model, path: str | os.PathLike[str]) -> Iterator[None]:
             adapter.stored_keys = None
 
 
-def _stored_keys(path: str | os.PathLike[str]) -> set[str]:
-    from torch.distributed.checkpoint import FileSystemReader
+def _open(path: str | os.PathLike[str]) -> tuple[set[str], Recipe | None]:
+    """A checkpoint's keys and its recipe."""
+    from te_quant.megatron.stored_tensors import StoredTensors
 
-    if not (Path(path) / ".metadata").is_file():
-        raise QuantizationError(
-            f"{path} is not a Megatron distributed checkpoint: it has no .metadata file. "
-            "Name one saved step's folder, such as iter_0001000."
-        )
-    return set(FileSystemReader(path).read_metadata().state_dict_metadata)
-
-
-def _read_recipe(path: str | os.PathLike[str], keys: set[str]) -> Recipe | None:
-    from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
-    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
-
-    key = min((key for key in keys if key.endswith(RECIPE_KEY)), default=None)
-    if key is None:
-        return None
-    state = {key: torch.empty(RECIPE_BYTES, dtype=torch.uint8, device="cpu")}
-    _load_state_dict(state, FileSystemReader(path), no_dist=True, planner=DefaultLoadPlanner())
-    return _decode(state[key])
+    stored = StoredTensors(Path(path))
+    key = min((key for key in stored.shapes if key.endswith(RECIPE_KEY)), default=None)
+    return set(stored.shapes), None if key is None else _decode(stored.read(key))
 
 
 def _encode(recipe: Recipe) -> Tensor:

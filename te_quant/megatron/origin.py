@@ -4,12 +4,13 @@ from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 
+from te_quant.documents import read_bytes, read_json
 from te_quant.errors import QuantizationError
 from te_quant.megatron.blueprint import Blueprint
 from te_quant.megatron.job import Job
 from te_quant.megatron.run_folder import SETTINGS, checkpoints
 from te_quant.megatron.settings import Settings
-from te_quant.weights.checkpoint import Location, read_json
+from te_quant.weights.checkpoint import Location
 
 _TRACKER, _RUN_CONFIG = "latest_checkpointed_iteration.txt", "run_config.yaml"
 
@@ -22,13 +23,8 @@ def find_step(path: Path) -> Path:
             raise QuantizationError(f"{path} holds no step of QAT yet; let te-quant train run on.")
         step = saved[-1][1]
     elif (path / _TRACKER).is_file():
-        latest = (path / _TRACKER).read_text(encoding="utf-8-sig").strip()
+        latest = read_bytes(path / _TRACKER).decode("utf-8-sig", "replace").strip()
         step = path / (f"iter_{int(latest):07d}" if latest.isdigit() else latest)
-    if not (step / ".metadata").is_file():
-        raise QuantizationError(
-            f"{step} is not a Megatron distributed checkpoint: it has no .metadata file. Name one saved step's "
-            "folder, such as iter_0001000, or the folder that a run saved into."
-        )
     return step
 
 
@@ -58,10 +54,10 @@ def find_origin(step: Path, source: Location | None) -> tuple[Blueprint, Setting
 def _megatron_lm_settings(path: Path) -> Settings:
     yaml = import_module("yaml")  # which comes with transformers
     try:
-        model = yaml.safe_load(path.read_bytes())["model"]
+        model = yaml.safe_load(read_bytes(path))["model"]
         settings = model | model.get("transformer", {})
         return settings | {"activation_func": settings["activation_func"]["_target_"].rpartition(".")[2]}
-    except (yaml.YAMLError, KeyError, TypeError) as error:
+    except (yaml.YAMLError, KeyError, TypeError, RecursionError) as error:
         raise QuantizationError(f"{path} does not describe a GPT model ({error!r}); copy it again.") from error
 
 
@@ -69,6 +65,6 @@ def _run_model(path: Path) -> tuple[Blueprint, str | None]:
     run = read_json(path)
     try:
         config = run["config"] if "model" in run else Job(**{f.name: run[f.name] for f in fields(Job)}).config
-    except KeyError as error:
-        raise QuantizationError(f"{path} is not the settings of a te-quant run: it lacks {error}.") from error
+    except (KeyError, TypeError) as error:
+        raise QuantizationError(f"{path} is not the settings of a te-quant run ({error!r}); copy it again.") from error
     return Blueprint(config), run.get("model")

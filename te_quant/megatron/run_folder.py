@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from te_quant.collectives import spanning, together
+from te_quant.documents import read_json
 from te_quant.errors import QuantizationError
 
 SETTINGS, EXPORT = "run.json", "export"
@@ -55,10 +56,7 @@ class RunFolder:
             shutil.rmtree(leftover)
 
     def _require_same(self, settings: dict[str, Any]) -> None:
-        try:
-            stored = dict(json.loads((self.path / SETTINGS).read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise QuantizationError(f"{self.path / SETTINGS} is not the settings of a te-quant run.") from error
+        stored = read_json(self.path / SETTINGS)
         if changed := [name for name in settings if stored.get(name) != settings[name]]:
             raise QuantizationError(
                 f"{self.path} holds a run with another {', '.join(changed)} (see {SETTINGS}); "

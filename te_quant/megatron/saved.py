@@ -20,7 +20,7 @@ from te_quant.megatron.origin import find_origin, find_step
 from te_quant.megatron.stored_tensors import StoredTensors
 from te_quant.patches.layer import Layer
 from te_quant.preparation import link_fused
-from te_quant.quantizer import Quantizers
+from te_quant.quantizer import CHOSEN, Quantizers
 from te_quant.recipe import Formats, Recipe
 from te_quant.selection import Selection
 from te_quant.structure import Experts, Place
@@ -28,7 +28,6 @@ from te_quant.weights.checkpoint import Location
 
 _MODEL = re.compile(r"(embedding|decoder|output_layer|mtp)\.")
 _STACKED_LAYERS = re.compile(r"decoder\.layers\.(?=\D)")
-_CHOSEN_EXTENTS = ("weight_extent", "weight_block_extent")
 
 Read = Callable[[], Tensor]
 
@@ -102,9 +101,9 @@ class _SavedLayer(Layer):
             key, value = extent_of(self, "key"), extent_of(self, "value")
             assert key is not None and value is not None
             return Cache(key, value)
-        self.quantizers.hold(**self._held(*_CHOSEN_EXTENTS))
+        self.quantizers.hold(**self._held(*CHOSEN))
         weight = encode_weight(self)
-        self.quantizers.hold(**dict.fromkeys(_CHOSEN_EXTENTS))
+        self.quantizers.hold(**dict.fromkeys(CHOSEN))
         return Quantized(weight, extent_of(self, "input"))
 
 

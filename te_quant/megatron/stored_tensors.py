@@ -15,8 +15,13 @@ from te_quant.errors import QuantizationError
 class StoredTensors:
     """Opening a checkpoint checks that its files are whole."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
-        self._reader, self.device = FileSystemReader(path), device
+    def __init__(self, path: Path, device: torch.device | str = "cpu") -> None:
+        if not (path / ".metadata").is_file():
+            raise QuantizationError(
+                f"{path} is not a Megatron distributed checkpoint: it has no .metadata file. "
+                "Name one saved step's folder, such as iter_0001000."
+            )
+        self._reader, self.device = FileSystemReader(path), torch.device(device)
         try:
             metadata = self._reader.read_metadata()
         except Exception as error:  # an unpickler raises whatever the bytes lead it to

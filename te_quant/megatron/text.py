@@ -1,5 +1,6 @@
 """Text as bytes or tokens, cut into batches that depend on the step alone and not on the parallel layout."""
 
+from array import array
 from hashlib import sha256
 from pathlib import Path
 
@@ -13,10 +14,15 @@ VOCABULARY = 256
 HELD_OUT_SEQUENCES = 2048
 
 
-def read_text(dataset: str | Path | None) -> str:
+def enough_for(steps: int, batch_size: int, sequence_length: int) -> int:
+    """How many tokens or bytes of a data set to read: twice what training takes, and never very few."""
+    return max(2 * steps * batch_size * sequence_length, 2**21)
+
+
+def read_text(dataset: str | Path | None, characters: int | None = None) -> str:
     """A data set, or without one the documentation that ships with Python."""
     if dataset is not None:
-        return read_dataset(dataset)
+        return read_dataset(dataset, characters=characters)
     from pydoc_data.topics import topics
 
     return "\n".join(topics.values())
@@ -25,21 +31,22 @@ def read_text(dataset: str | Path | None) -> str:
 class Corpus:
     """The first nine tenths of a text are for training, and the rest is held out.
 
-    Without `tokens`, the text is read as bytes. A model with tokens is larger, and is scored on less.
+    A string is read as bytes. A model with tokens is larger, and is scored on less.
     """
 
-    def __init__(
-        self, text: str, sequence_length: int, batch_size: int, seed: int, tokens: list[int] | None = None
-    ) -> None:
-        data = text.encode()
+    def __init__(self, text: str | list[int], sequence_length: int, batch_size: int, seed: int) -> None:
         self.window, self.batch_size, self.seed = sequence_length + 1, batch_size, seed
-        self.digest = sha256(data).hexdigest()
-        if tokens is None:
-            self.unit, self._held_out_sequences = "byte", HELD_OUT_SEQUENCES
-            self.tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0)
+        if isinstance(text, str):
+            data, dtype, self.unit, self._held_out_sequences = text.encode(), torch.uint8, "byte", HELD_OUT_SEQUENCES
         else:
-            self.unit, self._held_out_sequences = "token", 4 * batch_size
-            self.tokens = torch.tensor(tokens, dtype=torch.int32)
+            data, dtype, self.unit, self._held_out_sequences = (
+                array("i", text).tobytes(),
+                torch.int32,
+                "token",
+                4 * batch_size,
+            )
+        self.tokens = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0)
+        self.digest = sha256(data).hexdigest()
         if (count := len(self.tokens)) < (needed := 10 * self.window):
             raise QuantizationError(
                 f"the text has {count:,} {self.unit}s, and holding out a tenth that fills a sequence takes {needed:,}; "

@@ -1,6 +1,7 @@
 """Reading a Hugging Face checkpoint one tensor at a time."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache, partial
 from os import SEEK_CUR, PathLike
@@ -12,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from te_quant.documents import read_json
 from te_quant.errors import QuantizationError
 
 Location = str | PathLike[str]
@@ -22,6 +24,7 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.pt", "*[0-9]bit*.safetensors", "*[0-9]bit*.bin")
 
+_COUNTS, _MOST = re.compile(r"(num|n)_(hidden_|local_|routed_)?(layers?|experts)"), 4096
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
@@ -54,16 +57,14 @@ def locate(location: Location, weights: bool = True) -> Path:
     return folder
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes())
-    except OSError as error:
-        raise QuantizationError(f"{path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise QuantizationError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(values, dict):
-        raise QuantizationError(f"{path} must hold a JSON object, not {type(values).__name__}.")
-    return values
+def read_config(folder: Path) -> dict[str, Any]:
+    """A number beyond `_MOST` would have transformers build modules until the memory ran out."""
+    config = read_json(path := folder / "config.json")
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        for key, value in part.items():
+            if _COUNTS.fullmatch(key) and isinstance(value, int | float) and not 0 <= value <= _MOST:
+                raise QuantizationError(f"{path}: {key} is {value}, and can be at most {_MOST}; copy the file again.")
+    return config
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -93,7 +94,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder / "config.json")
+        return read_config(self.folder)
 
     def file(self, key: str) -> Path:
         """The file that holds a tensor, or should have listed it."""

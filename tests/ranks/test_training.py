@@ -17,9 +17,10 @@ from te_quant import Recipe
 from te_quant.megatron.gpt import Layout, build_optimizer, wrap
 from te_quant.megatron.steps import run_batch, train_step
 from te_quant.patches import fp8_gemm, te_grouped_linear
+from te_quant.patches.layer import layers
 from tests.ranks import models
 from tests.ranks.conftest import RANK, RUNTIME
-from tests.ranks.models import all_equal, batch, build, everywhere, forward_loop, worst
+from tests.ranks.models import all_equal, batch, build, everywhere, extents, forward_loop, worst
 from tests.ranks.test_layouts import OVERLAPPED
 from tests.support.samples import relative_error
 
@@ -340,3 +341,18 @@ def test_grouped_triton_gemms_give_the_gradients_of_te_under_ddp(overlap, triton
         assert everywhere({layer.path for layer in tq.report(model) if layer.formats} == {path})
         monkeypatch.setattr(te_grouped_linear, "LARGEST_PRODUCT", -1)
     assert worst(max(map(relative_error, *results))) < 5e-3
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout(tp=2), Layout(ep=2), Layout(pp=2)], ids=["dp", "tp", "ep", "pp"])
+def test_moving_scales_reach_what_calibration_finds_over_all_ranks(layout):
+    """FP8 keys and inputs change later activations little, and those of the first GEMM not at all."""
+    recipe = tq.Recipe.preset("fp8", kv_cache="fp8")
+    model = tq.quantize(wrap(build("moe", layout)), recipe, lambda model: run_batch(model, batch(0), 1))
+    expected = extents(model)
+    for layer in layers(model):
+        layer.quantizers.hold(**{name: 3 * extent for name, extent in layer.quantizers.named_buffers()})
+    with tq.reuse_weights(model), tq.moving_scales(model, decay=0.5):
+        run_batch(model, batch(0), 1, backward=True)
+    errors = {key: float((extent / (2 * expected[key]) - 1).abs().max()) for key, extent in extents(model).items()}
+    assert worst(errors.get(("decoder.layers.0.self_attention.linear_qkv", "input"), 0)) < 1e-6
+    assert worst(max(errors.values())) < 0.2

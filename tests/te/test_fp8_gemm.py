@@ -85,3 +85,16 @@ def test_busy_experts_multiply_codes(preset, bias, through, monkeypatch):
     with tq.reuse_weights(case.module) if bias else nullcontext():
         case.run_and_check()
     assert (tq.report(case.module).layers[0].path == "grouped Triton GEMM in FP8") == (through == "ours")
+
+
+@kinds
+def test_a_moving_scale_sees_the_input_before_it_is_quantized(kind, through):
+    case = Case(kind, torch.bfloat16, shape=(256, 512), **{"normalization": "RMSNorm"} if kind == "norm" else {})
+    quantizers = case.quantize("fp8").module.te_quant
+    tq.calibrate(case.module, lambda module: case())
+    seen = quantizers.input_extent.clone()
+    quantizers.hold(input_extent=seen / 2)
+    with tq.moving_scales(case.module, decay=0.5):
+        case().sum().backward()
+    torch.testing.assert_close(quantizers.input_extent, 0.75 * seen)
+    assert path(case, through) == "FP8 GEMM"
