@@ -1,5 +1,7 @@
-"""What the GPU can do."""
+"""The machine's devices and memory."""
 
+import ctypes
+import os
 from functools import cache
 
 import torch
@@ -21,3 +23,15 @@ def usable_device(name: torch.device | str | None) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         raise QuantizationError(f"the device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
     return probe.device
+
+
+def memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that tensors leave between smaller objects, and they add up to several layers."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

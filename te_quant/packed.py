@@ -58,8 +58,7 @@ class PackedWeight(nn.Module):
         return Encoded(self.format, self._unpack(self.codes), self._scales())
 
     def _unpack(self, words: Tensor) -> Tensor:
-        codes = unpack_bits(words, self.bits, self.shape[1] // len(words))
-        return codes.unflatten(2, (RUN, -1)).permute(1, 0, 3, 2).flatten(1) if self.tiled else codes[0]
+        return _untile(words, self.bits) if self.tiled else unpack_bits(words[0], self.bits, self.shape[1])
 
     def _scales(self) -> Scales:
         scale, zero_point = restore_scale(self.scale), self.zero_point
@@ -113,3 +112,9 @@ def _tiles(codes: Tensor, bits: int) -> Tensor:
         low, high = lanes.contiguous().view(torch.uint8).short()
         torch.add(low, high, alpha=256, out=room)
     return words
+
+
+def _untile(words: Tensor, bits: int) -> Tensor:
+    lanes = words.view(torch.int64).transpose(0, 1).contiguous()[:, :, None]
+    shifts = torch.arange(0, 16, bits, device=words.device)[:, None]
+    return (lanes >> shifts).bitwise_and_((2**bits - 1) * 0x0001000100010001).view(torch.int16).flatten(1).byte()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,9 @@ from te_quant.collectives import Groups, reduce_max
 from te_quant.errors import QuantizationError
 from te_quant.formats import Format
 from te_quant.formats.reference import Codes, Matrices
-from te_quant.numerics import decoded, measure, round_trip
+from te_quant.numerics import measure, round_trip
+from te_quant.quantized_weight import QuantizedWeight
 from te_quant.recipe import PRESETS, Formats
-
-T = TypeVar("T")
 
 UNCALIBRATED = -1.0
 CHOSEN = ("weight_extent", "weight_block_extent")
@@ -61,39 +60,6 @@ class Observer(Protocol):
     def see(self, kind: str, x: Tensor) -> None: ...
 
     def count(self, tokens: Tensor | list[int]) -> None: ...
-
-
-@dataclass(slots=True)
-class QuantizedWeight:
-    """A weight and its extents. Unless it keeps what it makes, each GEMM quantizes anew and no copy outlives that."""
-
-    weights: Matrices
-    format: Format
-    whole: Tensor | None
-    blocks: Tensor | None
-    kept: dict[str, Any] | None = None
-
-    def derived(self, name: str, make: Callable[[], T]) -> T:
-        if self.kept is None:
-            return make()
-        return self.kept[name] if name in self.kept else self.kept.setdefault(name, make())
-
-    def value(self) -> Tensor:
-        if self.kept and "codes" in self.kept and "value" not in self.kept:
-            return decoded(self.kept["codes"], self.format, self.weights[0].dtype)
-        return self.derived("value", lambda: round_trip(self.weights, self.format, self.whole, self.blocks))
-
-    def codes(self, keep_value: bool = False) -> Codes:
-        """Of a single E4M3 matrix. Without `keep_value`, each `value` is then made anew from these."""
-        return self.derived("codes", lambda: self._encode(keep_value and self.kept is not None))
-
-    def _encode(self, with_value: bool) -> Codes:
-        assert isinstance(self.weights, Tensor)
-        codes = Codes.room_for(self.weights, self.format)
-        value = round_trip(self.weights, self.format, self.whole, self.blocks, False, codes, not with_value)
-        if with_value:
-            self.derived("value", lambda: value)
-        return codes
 
 
 class Quantizers(nn.Module):

@@ -150,22 +150,31 @@ def test_a_hugging_face_model_trains_resumes_in_another_layout_and_serves(pretra
     assert files(pretrained / "model") == source
 
 
+def on_counting(folder, output, *arguments, ranks=1):
+    command = "-m", "te_quant", "train", "--model", folder / "model", "--dataset", folder / "text.txt"
+    return run([*command, "--output", output, "--seq-len", 32, "--batch-size", 4, *arguments], ranks)
+
+
 @pytest.mark.parametrize("layout", ["--tp", "--pp", "--ep"])
-def test_by_default_it_starts_from_gptq_and_distills(layout, pretrained, tmp_path):
-    command = "-m", "te_quant", "train", "--model", pretrained / "model", "--dataset", pretrained / "text.txt"
-    command += "--output", tmp_path, "--steps", 16, "--seq-len", 32, "--batch-size", 4, "--samples", 8
-    output = run([*command, "--moving-average", 0.9, layout, 2], ranks=2)
-    assert "Calibrating layers" in output
-    first, *_, last = map(float, re.findall(r"divergence (\d\S+)", output))
-    assert 0 < last < first < 0.01
+def test_distillation_wins_back_the_original_and_does_not_learn_the_text(layout, pretrained, tmp_path):
+    recipe = Recipe(weights=tq.Format("int2", "group", 32))
+    (tmp_path / "int2.json").write_text(recipe.to_json())
+    options = f"--recipe {tmp_path}/int2.json --method max --steps 40 --learning-rate 2e-4"
+    unquantized, _, qat = losses(on_counting(pretrained, tmp_path / "run", *options.split(), layout, 2, ranks=2))
+    assert qat == pytest.approx(unquantized, abs=0.03)
     tokens, original = torch.arange(96).view(3, 32), tq.load(pretrained / "model", dtype=torch.float32)
-    rounded = tq.quantize(copy.deepcopy(original), "nvfp4", lambda model: model(tokens))
-    trained = tq.load(tmp_path / "export", dtype=torch.float32)
-    assert score(trained, tokens, original).divergence < 0.8 * score(rounded, tokens, original).divergence
-    if layout == "--tp":
-        assert losses(run([*command, "--moving-average", 0.9])) == pytest.approx(
-            losses(output), abs=0.03 if GPU else 5e-3
-        )
+    rounded = tq.quantize(copy.deepcopy(original), recipe)
+    trained = tq.load(tmp_path / "run" / "export", dtype=torch.float32)
+    assert score(trained, tokens, original).divergence < 0.5 * score(rounded, tokens, original).divergence
+
+
+def test_by_default_it_starts_from_gptq_and_resumes_with_its_scales(pretrained, tmp_path):
+    options = "--steps", 4, "--samples", 8, "--moving-average", 0.9
+    output = on_counting(pretrained, tmp_path, *options, "--tp", 2, ranks=2)
+    assert "Calibrating layers: 2/2" in output and "step 4/4, divergence" in output
+    exported = files(tmp_path / "export")
+    assert "step 4/4" not in on_counting(pretrained, tmp_path, *options)
+    assert files(tmp_path / "export") == exported
 
 
 @pytest.mark.parametrize(

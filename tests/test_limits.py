@@ -83,5 +83,7 @@ def test_a_damaged_megatron_checkpoint(message, tmp_path):
 
 def test_errors_of_the_machine(message, monkeypatch):
     assert "No space left" in message("report {0}/model --dataset {0}/text --seq-len 8 --json /dev/full")
-    monkeypatch.setattr("te_quant.api.load", lambda *args, **options: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        "te_quant.huggingface.evaluation.load_model", lambda *args, **options: torch.empty(2**60, dtype=torch.uint8)
+    )
     assert "out of memory" in message("eval {0}/model --dataset {0}/text")

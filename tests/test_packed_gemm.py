@@ -32,7 +32,9 @@ def test_the_kernels_multiply_by_the_very_weight_that_training_did(format, dtype
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 40, 70, 300])
-@pytest.mark.parametrize("shape", [(100, 576), (4096, 14336) if GPU else (64, 1024)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(100, 576), (100, 1088), *([(4096, 14336), (14336, 4096)] if GPU else [(32, 1536)])], ids=str
+)
 @pytest.mark.parametrize("format", [Format("int4", "group", 64), Format.of("nvfp4")], ids=str)
 def test_any_number_of_tokens_with_a_bias_and_strides(format, shape, tokens):
     weight, bias = (torch.randn(size, device=DEVICE).bfloat16() for size in (shape, shape[0]))
@@ -52,3 +54,11 @@ def test_gradients_pass_through_a_packed_weight():
 def test_an_input_of_another_width_is_an_error():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         packed(torch.randn(64, 128), Format.of("int4")).linear(torch.ones(2, 64, device=DEVICE).bfloat16())
+
+
+def test_halves_that_are_zero_still_meet():
+    weight, x = torch.randn(14336 if GPU else 64, 1024).bfloat16(), torch.randn(1, 1024, device=DEVICE).bfloat16()
+    layer, expected = packed(weight, Format.of("int4")), tq.fake_quantize(weight, "int4").double().to(DEVICE)
+    for zeros in (slice(0), slice(512), slice(1024)):
+        x[:, zeros] = 0
+        torch.testing.assert_close(layer.linear(x).double(), x.double() @ expected.T, rtol=1e-2, atol=0.5)

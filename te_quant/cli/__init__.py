@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 
 import typer
 
@@ -38,6 +39,7 @@ def _overview() -> None:
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *place, **line: f"warning: {message}\n"
     try:
         app(prog_name="te-quant")
     except QuantizationError as error:

@@ -1,13 +1,10 @@
 """`te-quant eval`."""
 
-from contextlib import ExitStack
-from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from te_quant.cli.options import DATASET, Device, Precision, TrustRemoteCode, tracker
-from te_quant.errors import QuantizationError
 
 
 def evaluate(
@@ -27,31 +24,14 @@ def evaluate(
     import torch
     import transformers
 
-    from te_quant.api import load
     from te_quant.hardware import usable_device
-    from te_quant.huggingface.evaluation import cut_windows, run_in_advance, score
-    from te_quant.huggingface.samples import load_tokenizer, read_tokens, require_fit
-    from te_quant.huggingface.shell import Shell
-    from te_quant.weights.checkpoint import locate
+    from te_quant.huggingface.evaluation import read_windows, score_checkpoints
 
     transformers.logging.disable_progress_bar()
     names = [model] if reference is None else [model, reference]
-    tokenizers = (load_tokenizer(locate(name, weights=False), trust_remote_code) for name in names)
-    tokens, *others = (read_tokens(dataset, tokenizer, windows * seq_len or None) for tokenizer in tokenizers)
-    if others and others[0] != tokens:
-        raise QuantizationError(f"{reference} has another tokenizer than {model}; compare models that share one.")
-    rows = cut_windows(tokens, seq_len, windows, dataset)
-    options: dict[str, Any] = {"device": usable_device(device), "dtype": getattr(torch, dtype)}
-    options["trust_remote_code"] = trust_remote_code
-    opened = [Shell(name, packed=True, **options) if layer_by_layer else load(name, **options) for name in names]
-    for each in opened:
-        require_fit(each.model if layer_by_layer else each, rows)
-    tracked = tracker()
-    with ExitStack() as shells:
-        if layer_by_layer:
-            layers = partial(tracked, description="Running layers")
-            opened = [shells.enter_context(run_in_advance(shell, rows, layers)) for shell in opened]
-        scores = score(opened[0], tracked(rows, "Scoring"), *opened[1:])
+    rows = read_windows(names, dataset, seq_len, windows, trust_remote_code)
+    options = usable_device(device), getattr(torch, dtype), trust_remote_code
+    scores = score_checkpoints(names, rows, *options, layer_by_layer, tracker())
     print(f"Scored {len(rows)} windows of {seq_len} tokens.")
     print(f"perplexity            {scores.perplexity:.3f}")
     if reference is not None:

@@ -1,6 +1,7 @@
 """What any model hands to the writers. All names are those of the model's Hugging Face checkpoint."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -103,6 +104,16 @@ def formats_of(layer: Layer) -> Formats:
         extent_of(layer, kind)
     formats = quantizers.formats
     return Formats(weights=formats.get("weight"), inputs=formats.get("input"), outputs=formats.get("output"))
+
+
+@contextmanager
+def with_any_scales(layers: Iterable[Layer]) -> Iterator[None]:
+    """A context in which layers that are yet to be calibrated can give an outline, for which any scales will do."""
+    with ExitStack() as restore:
+        for quantizers in (layer.quantizers for layer in layers):
+            restore.callback(quantizers.hold, **quantizers.held())
+            quantizers.hold(**{f"{kind}_extent": torch.ones(2, device="cpu") for kind in quantizers.calibrated_kinds})
+        yield
 
 
 def extent_of(layer: Layer, kind: str) -> Tensor | None:

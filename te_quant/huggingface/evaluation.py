@@ -1,7 +1,7 @@
 """Perplexity on a text, and how far a model's predictions are from another's."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from te_quant.distillation import distillation_loss
 from te_quant.errors import QuantizationError
+from te_quant.huggingface.loading import load_model
+from te_quant.huggingface.samples import load_tokenizer, read_tokens, require_fit
 from te_quant.huggingface.shell import Shell
+from te_quant.weights.checkpoint import locate
 
 _ROWS = 256  # of logits at a time, whose float32 copies would otherwise outweigh a small model
 
@@ -23,22 +26,49 @@ class Scores(NamedTuple):
     agreement: float | None = None
 
 
-def cut_windows(tokens: list[int], length: int, limit: int | None, source: object) -> Tensor:
-    """As many whole windows as there are, or the first `limit`."""
+Track = Callable[[Any, str], Iterable[Any]]
+"""Hands out the items, and shows how far the work of this description is."""
+
+
+def read_windows(models: Sequence[str], dataset: str, length: int, limit: int, trust_remote_code: bool) -> Tensor:
+    """As many whole windows as there are, or the first `limit`, in the tokens that the models must share."""
+    tokenizers = (load_tokenizer(locate(name, weights=False), trust_remote_code) for name in models)
+    tokens, *others = (read_tokens(dataset, tokenizer, limit * length or None) for tokenizer in tokenizers)
+    if others and others[0] != tokens:
+        raise QuantizationError(f"{models[1]} has another tokenizer than {models[0]}; compare models that share one.")
     if (count := len(tokens) // length) == 0:
         raise QuantizationError(
-            f"{source} has {len(tokens)} tokens, less than one window of {length}; lower --seq-len."
+            f"{dataset} has {len(tokens)} tokens, less than one window of {length}; lower --seq-len."
         )
-    count = min(count, limit or count)
     return torch.tensor(tokens[: count * length]).view(count, length)
 
 
+def score_checkpoints(
+    names: Sequence[str],
+    windows: Tensor,
+    device: torch.device,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    layer_by_layer: bool,
+    track: Track,
+) -> Scores:
+    """Of a model, and if there is a second name against that one."""
+    options = device, dtype, trust_remote_code
+    opened = [Shell(name, *options, packed=True) if layer_by_layer else load_model(name, *options) for name in names]
+    for each in opened:
+        require_fit(each.model if layer_by_layer else each, windows)
+    with ExitStack() as shells:
+        if layer_by_layer:
+            opened = [shells.enter_context(_run_in_advance(shell, windows, track)) for shell in opened]
+        return score(opened[0], track(windows, "Scoring"), *opened[1:])
+
+
 @contextmanager
-def run_in_advance(shell: Shell, windows: Tensor, track: Callable[[list[Any]], Iterable[Any]] = iter) -> Iterator[Any]:
+def _run_in_advance(shell: Shell, windows: Tensor, track: Track) -> Iterator[Any]:
     """Take all windows through one decoder layer at a time. The model that this yields answers each once, in order."""
     with torch.no_grad():
         recorder = shell.record(windows.split(1))
-        for block in track(list(recorder.blocks())):
+        for block in track(list(recorder.blocks()), "Running layers"):
             with shell.loaded(shell.keys(block.module)):
                 block.advance()
     with shell.loaded(shell.outside), recorder.replaying():

@@ -1,6 +1,5 @@
 """Quantizing a checkpoint with one decoder layer in memory at a time."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from hashlib import sha256
@@ -21,7 +20,7 @@ from te_quant.export import check, gptq_triton
 from te_quant.export.folder import require_outside
 from te_quant.export.tensors import warn_of_readers
 from te_quant.export.unfinished import Unfinished
-from te_quant.hardware import usable_device
+from te_quant.hardware import memory_of, usable_device
 from te_quant.huggingface.expert_groups import ACTIVATION_COPIES, DividedLayer, divisible_experts
 from te_quant.huggingface.parts import Parts, choose_without_data
 from te_quant.huggingface.samples import batch_size, require_fit
@@ -153,7 +152,7 @@ def _experts_at_a_time(
 ) -> int | None:
     """None if the layer goes whole. Without a limit, it is half of the device's memory, and not binding."""
     shell = parts.shell
-    budget = _memory_of(shell.device) // 2 if limit is None else limit
+    budget = memory_of(shell.device) // 2 if limit is None else limit
     if (needed := parts.working_bytes(shell.keys(layer), method) + activations) <= budget:
         return None
     size = None
@@ -169,12 +168,6 @@ def _experts_at_a_time(
             f"samples' activations, and the limit is {limit / 1e6:,.0f} MB; allow more memory, or use fewer samples."
         )
     return size
-
-
-def _memory_of(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _settings(shell: Shell, recipe: Recipe, method: Method, format: str, batches: Sequence[Tensor]) -> dict[str, Any]:

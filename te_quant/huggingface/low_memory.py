@@ -3,9 +3,7 @@
 transformers still finds the files, builds the model and converts the checkpoint's tensors, one parameter at a time.
 """
 
-import ctypes
 import os
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +22,7 @@ from te_quant.compression import packed_gemm, require_packable
 from te_quant.errors import QuantizationError
 from te_quant.formats.encoded import Encoded
 from te_quant.formats.reference import Scales
+from te_quant.hardware import return_freed_memory
 from te_quant.huggingface.device_map import device_of, packed_device_map
 from te_quant.numerics import encode, rows_at_a_time
 from te_quant.packed_layers import PackedGemm, forbid_save_pretrained, install
@@ -33,7 +32,6 @@ from te_quant.preparation import plan
 from te_quant.recipe import Recipe
 
 _WORTH_MAPPING = 2**22  # elements, which take longer to copy than a file's header takes to parse
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _ONE_BY_ONE = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
@@ -106,8 +104,8 @@ class _Load:
             stand_in: Any = nn.Parameter(torch.zeros((), dtype=gemm.dtype, device="cpu").expand(gemm.shape))
             stand_in._is_hf_initialized = True
             layer.module._parameters[layer.parameter] = stand_in
-        if _GLIBC and gemm.device.type == "cpu":  # packed weights pin the heap around the holes that their sources left
-            _GLIBC.malloc_trim(0)
+        if gemm.device.type == "cpu":
+            return_freed_memory()
 
     def finish(self, model: Any) -> None:
         for layer in self.layers.values():

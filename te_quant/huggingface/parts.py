@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from te_quant.calibration.mse import choose_weight_scales
-from te_quant.export.source import Entry, Quantized, Source, encode_weight, extent_of
+from te_quant.export.source import Entry, Quantized, Source, encode_weight, extent_of, with_any_scales
 from te_quant.formats.grids import ELEMENTS
 from te_quant.huggingface.names import Names, matrices
 from te_quant.huggingface.shell import Shell
@@ -35,16 +34,11 @@ class Parts:
     def __init__(self, shell: Shell) -> None:
         self.shell, self._names = shell, Names(shell.model)
         self.layers = {layer.name + ("" if layer.place.gemm else ".weight"): layer for layer in layers(shell.model)}
-        self._hold_inputs(torch.ones(2, device="cpu"))  # an outline asks for scales, and any will do
-        outline = huggingface_source(shell.model).outline
-        self._hold_inputs(None)
+        with with_any_scales(self.layers.values()):
+            outline = huggingface_source(shell.model).outline
         self.source = Source(outline, lambda: iter(()), shell.checkpoint.folder)
         quantized = (matrix for matrix in matrices(shell.model) if matrix.key in self.layers)
         self._pieces = {matrix.key: self._names.pieces(matrix) for matrix in quantized}
-
-    def _hold_inputs(self, extent: Tensor | None) -> None:
-        for layer in self.layers.values():
-            layer.quantizers.hold(**{f"{kind}_extent": extent for kind in layer.quantizers.calibrated_kinds})
 
     def layers_of(self, keys: Collection[str]) -> list[Layer]:
         return [self.layers[key] for key in keys if key in self.layers]

@@ -6,7 +6,7 @@ E[(g . d)^2] / 2 to the KL divergence. g . d is summed over runs of tokens befor
 would miss errors that add up through attention, and whole sequences would be too few to average over.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from te_quant.calibration import calibrate_model
 from te_quant.calibration.observations import Watcher, watched_by
 from te_quant.compression import require_unpacked
 from te_quant.formats.reference import clipped
-from te_quant.huggingface.evaluation import require_head, score
+from te_quant.huggingface.evaluation import Track, require_head, score
 from te_quant.huggingface.samples import batch_size
 from te_quant.methods import GPTQ, Method
 from te_quant.numerics import measure
@@ -72,7 +72,7 @@ def assess(
     samples: Tensor,
     windows: Tensor,
     top: int,
-    track: Callable[[Any, str], Iterable[Tensor]] = lambda windows, what: windows,
+    track: Track,
 ) -> Assessment:
     """Quantize the model on the `samples`, and compare it with its original on the `windows`."""
     require_unpacked(model)

@@ -1,6 +1,5 @@
 """A model of transformers without weights, whose parts are read from its checkpoint for as long as they are needed."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +17,7 @@ from te_quant.calibration.observations import watched_by
 from te_quant.errors import QuantizationError
 from te_quant.export import LAYOUTS
 from te_quant.export.detection import quantization_of
+from te_quant.hardware import return_freed_memory
 from te_quant.huggingface.fp8_source import PlainTensors
 from te_quant.huggingface.loading import PackedReader, empty_model, filled
 from te_quant.packed_layers import install
@@ -161,7 +161,7 @@ class Shell:
             yield
         finally:
             self._place(empty)
-            _return_freed_memory()
+            return_freed_memory()
 
     @contextmanager
     def loaded(self, keys: Collection[str], experts: slice | None = None) -> Iterator[None]:
@@ -205,12 +205,6 @@ class Shell:
         if not recorder.is_chain or len(recorder.states) != len(batches):
             refuse()
         return recorder
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the holes that tensors leave between small objects, and they add up to several layers."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype | None:

@@ -27,6 +27,7 @@ Buffers = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 """The words, the scales, the zero points and the global scale."""
 
 UNPACK_ROWS, UNPACK_RUNS = 32, 8
+SLOTS = 20480
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,37 @@ def _numbers_in_pairs(words, SHIFT: tl.constexpr, zero, F: tl.constexpr, DTYPE: 
     return tl.inline_asm_elementwise(program, "=r,r,r", [words, operand], operand.dtype, True, 2)
 
 
+@triton.jit
+def _prefetch(words, scales, first, share, F: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, TILES: tl.constexpr):
+    """The first step's words and all the scales, into the L2 cache, which no write can leave stale."""
+    runs: tl.constexpr = 16 // F.bits
+    lane, row = tl.arange(0, 2 * ROWS), tl.program_id(1) * ROWS
+    exists = (lane < TILES) & (first + lane < S.inputs // (16 * runs))
+    _unless_zero(
+        "cp.async.bulk.prefetch.L2.global [$1], $2",
+        words + ((first + lane) * S.outputs + row) * 16,
+        tl.where(exists, 32 * tl.minimum(ROWS, S.outputs - row), 0),
+    )
+    run = lane * (S.width // 16)
+    _unless_zero("prefetch.global.L2 [$1]", scales + _scale_index(first * runs + run, row, S), run < share * runs)
+
+
+@triton.jit
+def _unless_zero(INSTRUCTION: tl.constexpr, address, number):
+    program: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p " + INSTRUCTION + "; mov.u32 $0, 0; }"
+    tl.inline_asm_elementwise(program, "=r,l,r", [address, number.to(tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
+def _add_halves(total, slots, mask):
+    """The program that finds its partner's sum in a slot has the result. That takes one trip to memory, not three."""
+    bits = total.to(tl.int32, bitcast=True)
+    other = tl.atomic_xchg(slots, tl.where(bits == 0, -0x80000000, bits), mask, sem="relaxed")  # zero means empty
+    mask &= other != 0
+    tl.store(slots, 0, mask)
+    return total + other.to(tl.float32, bitcast=True), mask
+
+
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bias", "global_scale"])
 def matmul_kernel(
     x,
@@ -120,7 +152,7 @@ def matmul_kernel(
     bias,
     y,
     shares,
-    arrivals,
+    slots,
     tokens: tl.int32,
     F: tl.constexpr,
     S: tl.constexpr,
@@ -139,11 +171,12 @@ def matmul_kernel(
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]
     word, depth, first = tl.arange(0, 16 * TILES)[None, :], tl.arange(0, 16 * TILES)[:, None], tl.program_id(2) * share
+    if HOPPER:  # the launch overlaps the end of the kernel before, which leaves the memory idle
+        _prefetch(words, scales, first, share, F, S, ROWS, TILES)
+        tl.extra.cuda.gdc_wait()
     words += ((first + word // 16) * S.outputs + row) * 16 + word % 16
     x += token * S.inputs + (first + depth // 16) * 16 * runs + depth % 16
     rows_exist = True if S.outputs % ROWS == 0 else row < S.outputs
-    if HOPPER:  # the launch overlaps the end of the kernel before
-        tl.extra.cuda.gdc_wait()
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for done in range(0, share, TILES):
         exists = True if share * SPLITS == count else first + done < count
@@ -165,13 +198,15 @@ def matmul_kernel(
         tl.extra.cuda.gdc_launch_dependents()
 
     offsets, mask, is_last = token * S.outputs + row, (token < tokens) & rows_exist, True
-    if SPLITS > 1:  # the last program to arrive adds up the shares, always in one order
+    if SPLITS == 2 and shares is None:
+        total, mask = _add_halves(total, slots + offsets, mask)
+    elif SPLITS > 1:  # the last program to arrive adds up the shares, always in one order
         tl.store(shares + tl.program_id(2) * tokens * S.outputs + offsets, total, mask)
         tl.debug_barrier()
-        arrivals += tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        arrivals = slots + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         is_last = tl.atomic_add(arrivals, 1) == SPLITS - 1
     if is_last:
-        if SPLITS > 1:
+        if shares is not None:
             tl.store(arrivals, 0)
             total = tl.zeros((ROWS, TOKENS), tl.float32)
             for split in tl.static_range(SPLITS):
@@ -204,22 +239,27 @@ def unpack_kernel(
     tl.store(result + row.to(tl.int64) * S.inputs + run * 16 + word, values.to(result.dtype.element_ty), mask)
 
 
-def choose_blocks(shape: tuple[int, int], tokens: int, tiles: int) -> Blocks:
+def choose_blocks(sizes: Sizes, tokens: int, tiles: int) -> Blocks:
     """`tokens` is a power of two. Columns are split until each of an H100's multiprocessors has a few programs."""
+    if tokens <= 8:  # under small groups, each step waits for more scales
+        rows_in_all, most = 480 * (64 if sizes.width >= 128 else 128), 8
+    else:
+        rows_in_all, most = 128 * (336 if tokens == 16 else 224 if tokens <= 64 else 112), 7
+    splits = max(min(round(rows_in_all / sizes.outputs), sizes.inputs // 512, most), 1)
     # Triton fetches the inputs ahead only if each thread gets four bytes of them.
-    rows = min(128 if tokens > 8 else 64, 4 * tokens * tiles)
-    rows_in_all = 448 * 64 if tokens <= 8 else 336 * 128 if tokens == 16 else 224 * 128 if tokens <= 64 else 112 * 128
-    return Blocks(rows, tokens, max(min(round(rows_in_all / shape[0]), shape[1] // 512, 7), 1), stages=3)
+    rows = min(128 if tokens > 8 else 64 if splits > 2 else 32, 4 * tokens * tiles)
+    return Blocks(rows, tokens, splits, stages=3)
 
 
 @cache
 def _matmul_plan(
     format: Format, shape: tuple[int, int], tokens: int, device: torch.device, *types: object
 ) -> tuple[Blocks, Launcher]:
+    """`types` holds whatever else Triton compiles in: dtypes, and what decides which pointers are None."""
     numerics, sizes = Numerics.of(format), Sizes(*shape, *format.block(*shape))
     # A step takes up to 128 columns, all under one scale unless it is a single tile.
     tiles = next(n for n in (4, 2, 1) if n == 1 or gcd(sizes.width, 128) % (n * 256 // numerics.bits) == 0)
-    blocks = choose_blocks(shape, tokens, tiles)
+    blocks = choose_blocks(sizes, tokens, tiles)
     constants: dict[str, object] = {"F": numerics, "S": sizes, "HOPPER": is_hopper(device), "TILES": tiles}
     constants |= {"ROWS": blocks.rows, "TOKENS": blocks.tokens, "SPLITS": blocks.splits}
     # Only with 16 rows for each warp does Triton unpack in the tensor core's own layout.
@@ -228,28 +268,28 @@ def _matmul_plan(
 
 
 @cache
-def _spare_counters(device: torch.device) -> Iterator[Tensor]:
+def _spare_slots(device: torch.device) -> Iterator[Tensor]:
     """Made ahead, because zeros that were made while a CUDA graph is captured would exist only once it has run."""
-    return cycle(torch.zeros((128, 1024), dtype=torch.int32, device="cpu").to(device).unbind())
+    return cycle(torch.zeros((128, SLOTS), dtype=torch.int32, device="cpu").to(device).unbind())
 
 
 @cache
-def _arrivals(device: torch.device, stream: int) -> Tensor:
-    """A counter for each block of results. A launch leaves them at zero, so those on one stream can share them."""
-    return next(_spare_counters(device))
+def _slots(device: torch.device, stream: int) -> Tensor:
+    """Where the programs of a launch meet. It leaves them at zero, so those on one stream can share them."""
+    return next(_spare_slots(device))
 
 
 def linear(x: Tensor, buffers: Buffers, format: Format, shape: tuple[int, int], bias: Tensor | None) -> Tensor:
     """For a few tokens in a 16-bit type."""
     y, tokens = x.new_empty((*x.shape[:-1], shape[0])), x.numel() // shape[1]
     padded = max(1 << (tokens - 1).bit_length(), 8)
-    blocks, launch = _matmul_plan(format, shape, padded, x.device, x.dtype, None if bias is None else bias.dtype)
-    shares = arrivals = None
-    if blocks.splits > 1:
+    fits, types = y.numel() <= SLOTS, (x.dtype, None if bias is None else bias.dtype)
+    blocks, launch = _matmul_plan(format, shape, padded, x.device, fits, *types)
+    shares, slots = None, _slots(x.device, current_stream(x))
+    if blocks.splits > (2 if fits else 1):
         shares = x.new_empty((blocks.splits, tokens, shape[0]), dtype=torch.float32)
-        arrivals = _arrivals(x.device, current_stream(x))
     grid = -(-tokens // blocks.tokens), -(-shape[0] // blocks.rows), blocks.splits
-    launch(grid, aligned(x), *buffers, None if bias is None else bias.contiguous(), y, shares, arrivals, tokens)
+    launch(grid, aligned(x), *buffers, None if bias is None else bias.contiguous(), y, shares, slots, tokens)
     return y
 
 

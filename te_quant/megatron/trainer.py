@@ -15,6 +15,7 @@ from te_quant.calibration.moving_average import moving_scales
 from te_quant.calibration.procedure import Progress as LayerProgress
 from te_quant.errors import QuantizationError
 from te_quant.export import check, require_free, write_export
+from te_quant.export.source import with_any_scales
 from te_quant.megatron import training_state
 from te_quant.megatron.blueprint import Blueprint
 from te_quant.megatron.checkpoint import attach_with_checkpointing
@@ -152,11 +153,8 @@ class Trainer:
 
 
 def check_export(model: list[Any], format: str) -> None:
-    """Of a prepared model that is yet to be calibrated. Any scales will do for the check."""
-    for layer in layers(model):
-        kinds = layer.quantizers.calibrated_kinds
-        layer.quantizers.hold(**{f"{kind}_extent": torch.ones(2, device="cpu") for kind in kinds})
-    check(megatron_source(model).outline, format)
+    with with_any_scales(layers(model)):
+        check(megatron_source(model).outline, format)
 
 
 def _micro_batch_size(job: Job | PretrainedJob, layout: Layout, largest: int | None) -> int:

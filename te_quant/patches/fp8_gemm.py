@@ -10,7 +10,8 @@ from te_quant.formats import Format
 from te_quant.formats.reference import Codes
 from te_quant.hardware import is_hopper
 from te_quant.patches.te_releases import fp8_classes
-from te_quant.quantizer import QuantizedWeight, Quantizers
+from te_quant.quantized_weight import QuantizedWeight
+from te_quant.quantizer import Quantizers
 
 SMALLEST_PRODUCT = 2**36
 """Tokens x the square of a weight's shorter side, which is about the size of a model's smallest GEMM.

@@ -1,7 +1,6 @@
 """The autograd function of a layer of experts on our own kernels: one launch for each of its three GEMMs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,20 +31,18 @@ class _GroupedFunction(torch.autograd.Function):
         *in_graph: Tensor,
     ) -> Tensor:
         quantizers, ctx.counts, ctx.weights = call
-        ctx.quantized = quantizers.weight(ctx.weights.matrices())
-        rows, weight = x.reshape(-1, x.shape[-1]), ctx.quantized
+        rows, weight = x.reshape(-1, x.shape[-1]), quantizers.weight(matrices := ctx.weights.matrices())
+        ctx.operand = ctx.weights.matrices if weight is None else weight.value_later(ctx.weights.matrices)
         codes = fp8_gemm.expert_input_codes(quantizers, weight, rows)
         rows = quantizers.activation("input", rows, codes=codes)
         quantizers.switches.path = "grouped Triton GEMM" if codes is None else "grouped Triton GEMM in FP8"
-        if codes is None:
-            y = matmul(rows, _operand(ctx), ctx.counts, transpose=True, biases=biases)
+        if codes is None or weight is None:
+            y = matmul(rows, matrices if weight is None else weight.value(), ctx.counts, transpose=True, biases=biases)
         else:
             stack = weight.derived("stack", lambda: encode(weight.weights, weight.format, weight.whole, weight.blocks))
             y = fp8_matmul(codes, stack, ctx.counts, biases, x.dtype)
         if "output" in quantizers.formats:
             y = without_padding(y, ctx.counts)
-        if weight is not None and weight.kept is None and ctx.weights.is_stack:
-            ctx.quantized = replace(weight, weights=[])  # views would keep what ZeRO-3 has gathered
         ctx.save_for_backward(rows if ctx.weights.trained else None)
         return quantizers.activation("output", y.view(*x.shape[:-1], y.shape[-1]).detach(), in_place=True)
 
@@ -56,7 +53,7 @@ class _GroupedFunction(torch.autograd.Function):
         weights.require_unchanged()
         dx = dbiases = None
         if needs_dx:
-            dx = matmul(dy, _operand(ctx), ctx.counts, transpose=False)
+            dx = matmul(dy, ctx.operand(), ctx.counts, transpose=False)
             dx = dx.view(*grad.shape[:-1], dx.shape[-1])
         if needs_dbiases:
             # A bias is the weight of an input that is always one. Sixteen of those make the smallest tile.
@@ -67,12 +64,6 @@ class _GroupedFunction(torch.autograd.Function):
         if rows is not None:
             wgrad(rows, dy, ctx.counts, weights.main_grads(), accumulate=not weights.overwrite)
         return dx, None, dbiases, *(weights.dummy_gradients() if in_graph else ())
-
-
-def _operand(ctx: Any) -> Tensor | list[Tensor]:
-    if (weight := ctx.quantized) is None:
-        return ctx.weights.matrices()
-    return (weight if weight.weights else replace(weight, weights=ctx.weights.matrices())).value()
 
 
 def _gradients(x: Tensor, dy: Tensor, counts: Tensor) -> Tensor:

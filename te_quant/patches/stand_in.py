@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from te_quant.formats.reference import Matrices
-from te_quant.quantizer import QuantizedWeight, Quantizers
+from te_quant.quantized_weight import QuantizedWeight
+from te_quant.quantizer import Quantizers
 
 _GRADIENT_ATTRIBUTES = ("main_grad", "grad_added_to_main_grad", "zero_out_wgrad")
 
@@ -27,7 +27,7 @@ def stand_in(quantizers: Quantizers, weight: Tensor, fused: bool = False) -> Ite
     result = _StandIn.apply(weight, quantized.value(), fused)
     if fused:
         vars(result).update({name: vars(weight)[name] for name in _GRADIENT_ATTRIBUTES if name in vars(weight)})
-    with _made_again_in_backward(replace(quantized, weights=weight), result.untyped_storage().data_ptr()):
+    with _made_again_in_backward(quantized, weight, result.untyped_storage().data_ptr()):
         yield result
 
 
@@ -35,21 +35,17 @@ def _matrices(weight: Any) -> Matrices:
     return weight if weight.dim() == 2 else list(weight.detach())
 
 
-def _made_again_in_backward(quantized: QuantizedWeight, address: int) -> AbstractContextManager[Any]:
-    """Keep autograd from saving a copy for each microbatch in flight, unless another hook decides what is saved.
-
-    `quantized` holds the parameter itself: a view of it would keep what ZeRO-3 has gathered.
-    """
+def _made_again_in_backward(quantized: QuantizedWeight, weight: Tensor, address: int) -> AbstractContextManager[Any]:
+    """Keep autograd from saving a copy for each microbatch in flight, unless another hook decides what is saved."""
     if quantized.kept is not None or torch._C._autograd._top_saved_tensors_default_hooks(False):
         return nullcontext()
+    value = quantized.value_later(lambda: _matrices(weight))
 
     def pack(x: Tensor) -> Any:
         return (x.shape, x.stride(), x.storage_offset()) if x.untyped_storage().data_ptr() == address else x.detach()
 
     def unpack(saved: Any) -> Tensor:
-        if isinstance(saved, Tensor):
-            return saved
-        return replace(quantized, weights=_matrices(quantized.weights)).value().as_strided(*saved)
+        return saved if isinstance(saved, Tensor) else value().as_strided(*saved)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 

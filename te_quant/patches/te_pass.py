@@ -13,7 +13,8 @@ from te_quant.formats.reference import Codes
 from te_quant.numerics import add_product, decoded, kernels
 from te_quant.patches import fp8_gemm
 from te_quant.patches.te_releases import as_operand
-from te_quant.quantizer import QuantizedWeight, Quantizers
+from te_quant.quantized_weight import QuantizedWeight
+from te_quant.quantizer import Quantizers
 
 FPROP, DGRAD, WGRAD = "TN", "NN", "NT"
 

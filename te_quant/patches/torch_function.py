@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from te_quant.formats.reference import Codes
 from te_quant.patches import fp8_gemm
 from te_quant.patches.direct import Weights, fits_our_gemms
 from te_quant.patches.layer import Layer
-from te_quant.quantizer import QuantizedWeight, Quantizers
+from te_quant.quantizer import Quantizers
 
 
 def linear(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -73,9 +72,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: tuple[Layer, Weights, bool]) -> Tensor:
         layer, ctx.weights, ctx.transposed = call
-        y, operand, ctx.quantized = _forward(layer, x, weight.T if ctx.transposed else weight, bias)
-        if ctx.transposed and ctx.quantized is not None:  # a view would keep what ZeRO-3 has gathered
-            ctx.quantized = replace(ctx.quantized, weights=weight, kept=None)
+        matrix = (lambda: weight.T) if ctx.transposed else (lambda: weight)
+        y, operand, quantized = _forward(layer, x, matrix(), bias)
+        ctx.operand = matrix if quantized is None else quantized.value_later(matrix)
         ctx.save_for_backward(operand if ctx.weights.trained else None)
         return y
 
@@ -88,16 +87,10 @@ class _Linear(torch.autograd.Function):
         dy = grad.reshape(-1, grad.shape[-1])
         # Before the saved tensors are read: that may run the forward pass again, after which ZeRO-3 frees the weight.
         if needs_dx:
-            operand = _operand(ctx.quantized, ctx.weights.tensors[0], ctx.transposed).to(grad.dtype)
+            operand = ctx.operand().to(grad.dtype)
             dx = dy.mm(operand).view(*grad.shape[:-1], operand.shape[1])
         if needs_dweight:
             (x,) = ctx.saved_tensors
             rows = x.reshape(-1, x.shape[-1]).to(dy.dtype)
             dweight = rows.T @ dy if ctx.transposed else dy.T @ rows
         return dx, dweight, dy.sum(0) if needs_dbias else None, None
-
-
-def _operand(quantized: QuantizedWeight | None, weight: Tensor, transposed: bool) -> Tensor:
-    if quantized is None:
-        return weight.T if transposed else weight
-    return (replace(quantized, weights=weight.T) if transposed else quantized).value()

@@ -348,7 +348,7 @@ def test_moving_scales_reach_what_calibration_finds_over_all_ranks(layout):
     """FP8 keys and inputs change later activations little, and those of the first GEMM not at all."""
     recipe = tq.Recipe.preset("fp8", kv_cache="fp8")
     model = tq.quantize(wrap(build("moe", layout)), recipe, lambda model: run_batch(model, batch(0), 1))
-    expected = extents(model)
+    expected = {key: extent.clone() for key, extent in extents(model).items()}
     for layer in layers(model):
         layer.quantizers.hold(**{name: 3 * extent for name, extent in layer.quantizers.named_buffers()})
     with tq.reuse_weights(model), tq.moving_scales(model, decay=0.5):

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from te_quant import numerics
 from te_quant.distillation import distillation_loss
-from te_quant.formats import reference
+from te_quant.formats import Format, reference
 from te_quant.formats.encoded import encode_matrices
 from te_quant.formats.reference import Codes
 from te_quant.kernels import decode, grouped_gemm, norm, packed_gemm
@@ -36,7 +36,8 @@ class Hopper:
 def compile_only(launcher, grid, *arguments):
     kernel = launcher.kernel.warmup(*arguments, *launcher.constants, grid=grid, **launcher.options)
     assert kernel.asm["cubin"]
-    assert ".ftz" not in kernel.asm["ptx"], "subnormals would be flushed"
+    exact = kernel.name != "summaries_kernel"  # which takes a logarithm, and rounds no value to a format
+    assert not (exact and ".ftz" in kernel.asm["ptx"]), "subnormals would be flushed"
     assert compiled.setdefault(launcher, kernel) is kernel, (
         "a launcher would reuse a kernel compiled for other arguments"
     )
@@ -84,6 +85,9 @@ def main():
             packed = PackedWeight(encode_matrices(weight := torch.zeros(200, 384), format, reference.measure(weight)))
             for tokens in (1, 3, 200):
                 packed.linear(torch.zeros(tokens, 384, dtype=torch.bfloat16))
+    for columns, tokens in ((1024, 1), (1024, 8), (2048, 1)):  # each way of adding up split columns
+        packed = PackedWeight(encode_matrices(torch.zeros(4096, columns), Format.of("int4")))
+        packed.linear(torch.zeros(tokens, columns, dtype=torch.bfloat16))
 
 
 if __name__ == "__main__":
