@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 import te_quant as tq
-from te_quant import Format, Recipe, quantizer
+from te_quant import Format, Recipe, quantized_weight
 from te_quant.recipe import PRESETS
 from tests.support.machine import DEVICE
 
@@ -166,8 +166,8 @@ def test_separate_q_k_and_v_share_a_global_scale_from_prepare_on(model):
 
 def test_reuse_weights_quantizes_each_weight_once(monkeypatch):
     layer, x, calls = tq.quantize(nn.Linear(32, 8).to(DEVICE), "nvfp4a16"), torch.ones(1, 32, device=DEVICE), []
-    round_trip = quantizer.round_trip
-    monkeypatch.setattr(quantizer, "round_trip", lambda *args: calls.append(1) or round_trip(*args))
+    round_trip = quantized_weight.round_trip
+    monkeypatch.setattr(quantized_weight, "round_trip", lambda *args: calls.append(1) or round_trip(*args))
     with tq.reuse_weights(layer):
         first = layer(x)
         with tq.reuse_weights(layer):
@@ -182,13 +182,13 @@ def test_reuse_weights_quantizes_each_weight_once(monkeypatch):
 
 def test_microbatches_in_flight_hold_no_copy_of_the_weight(monkeypatch):
     layer, copies = tq.quantize(nn.Linear(32, 8).to(DEVICE), "nvfp4a16"), []
-    round_trip = quantizer.round_trip
+    round_trip = quantized_weight.round_trip
 
     def recording(*args):
         copies.append(StorageWeakRef((result := round_trip(*args)).untyped_storage()))
         return result
 
-    monkeypatch.setattr(quantizer, "round_trip", recording)
+    monkeypatch.setattr(quantized_weight, "round_trip", recording)
     outputs = [layer(torch.ones(1, 32, device=DEVICE, requires_grad=True)) for _ in range(3)]
     assert [copy.expired() for copy in copies] == [True] * 3
     sum(outputs).sum().backward()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import rc_context
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -30,16 +30,18 @@ def draw(found: "Assessment", title: str, path: Path) -> None:
     panels = [key for key in _PANELS if any(getattr(row, key) for row in found.layers)] or ["divergence"]
     figure = Figure((11, 0.5 + len(panels) * (0.7 + 0.2 * len(kinds))), layout="constrained")
     figure.suptitle(f"{title}: divergence {found.divergence:.3g}, and {found.divergence_with_skip:.3g} after skipping")
+    largest_error = max(getattr(row, key) or 0 for row in found.layers for key in _PANELS if key.endswith("error"))
     every: Any = figure.subplots(len(panels), squeeze=False)[:, 0]
     for key, axes in zip(panels, every, strict=True):
         grid = np.zeros((len(kinds), 1 + max(depth for _, depth in places.values())))
         for row in found.layers:
             kind, depth = places[row.name]
             grid[kinds[kind], depth] = max(grid[kinds[kind], depth], getattr(row, key) or 0)
-        # These span several orders of magnitude. Zeros stay white.
-        norm = LogNorm() if not key.endswith("error") and grid.any() else None
+        # Errors share one scale. The other figures span several orders of magnitude, and their zeros stay white.
+        top = largest_error if key.endswith("error") else grid.max() or 1
+        norm = Normalize(0, top) if key.endswith("error") else LogNorm(top / 1000, top)
         image = axes.imshow(np.ma.masked_equal(grid, 0), cmap="YlOrRd", norm=norm, aspect="auto")
-        labels: Any = PercentFormatter(1) if key.endswith("error") else "%.0e"
+        labels: Any = PercentFormatter(1, 1) if key.endswith("error") else "%.0e"
         figure.colorbar(image, pad=0.01, aspect=8, format=labels).minorticks_off()
         axes.set_title(_PANELS[key], loc="left")
         axes.set_yticks(list(kinds.values()), list(kinds))

@@ -95,8 +95,7 @@ def _print_table(console: Console, found: "Assessment") -> None:
     shown = [key for key in columns if any(getattr(row, key) is not None for row in found.layers)]
     lines = [["Layer", *(columns[key] for key in shown), "Output", "Divergence", ""]]
     for row in found.layers:
-        shares = [(getattr(row, key), 3 if key.endswith("clipping") else 2) for key in (*shown, "output_error")]
-        cells = ["" if share is None else f"{share:.{digits}%}" for share, digits in shares]
+        cells = [_percent(getattr(row, key)) for key in (*shown, "output_error")]
         lines.append([row.name, *cells, f"{row.divergence:.1e}", "skip" * (row.name in found.skipped)])
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     console.print(
@@ -105,6 +104,10 @@ def _print_table(console: Console, found: "Assessment") -> None:
     console.print(
         "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]).rstrip() for name, *rest in lines)
     )
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.2%}" if share >= 1e-3 else f"{100 * share:.1g}%"
 
 
 def _print_advice(console: Console, found: "Assessment", in_megatron: list[str] | None) -> None:

@@ -28,7 +28,7 @@ def environment(*releases):
     return os.environ | threads | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
-def start(arguments, output, ranks=1, releases=()):
+def start(arguments, output, ranks=1, releases=(), folder=ROOT):
     """Start what torchrun would, on one card if there is one. The first and the last rank write to `output`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -41,7 +41,7 @@ def start(arguments, output, ranks=1, releases=()):
         options = {"env": environment(*releases) | {name: str(value) for name, value in variables.items()}}
         options["stdout"] = output if rank in (0, ranks - 1) else subprocess.DEVNULL
         command = [sys.executable, *map(str, arguments)]
-        processes.append(subprocess.Popen(command, cwd=ROOT, stderr=subprocess.STDOUT, process_group=0, **options))
+        processes.append(subprocess.Popen(command, cwd=folder, stderr=subprocess.STDOUT, process_group=0, **options))
     return processes
 
 
@@ -52,10 +52,10 @@ def kill(processes):
         process.wait()
 
 
-def run(arguments, ranks=1, releases=(), succeeds=True):
+def run(arguments, ranks=1, releases=(), succeeds=True, folder=ROOT):
     """What the ranks printed."""
     with tempfile.TemporaryFile("a+") as output:
-        processes = start(arguments, output, ranks, releases)
+        processes = start(arguments, output, ranks, releases, folder)
         try:
             codes = [process.wait(timeout=900) for process in processes]
         finally:
