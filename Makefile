@@ -31,6 +31,7 @@ test-gpu:
 	$(PYTHON) -m pytest tests/test_api.py tests/test_methods.py tests/test_export.py tests/test_load.py tests/test_eval.py
 	$(PYTHON) -m pytest tests/test_layerwise.py tests/test_post_training.py tests/test_cli.py tests/test_examples.py
 	$(PYTHON) -m pytest tests/test_transformers_layers.py tests/test_offload.py tests/test_low_memory.py tests/test_trainer.py
+	$(PYTHON) -m pytest tests/test_distillation.py tests/test_moving_scales.py tests/test_report.py
 	$(PYTHON) -m tests.support.launch 2 -m pytest -x tests/sharded -k 'not zero'
 	$(PYTHON) -m tests.support.launch 1 -m pytest -rP tests/ranks
 	$(PYTHON) -m tests.support.launch 2 -m pytest -x tests/ranks

@@ -1,4 +1,7 @@
-"""python -m benchmarks [kernels] [steps] [calibration] [memory] [startup] [packed] [export] [huggingface] [loading]"""
+"""The benchmarks that need a GPU and Transformer Engine. Name some of these:
+
+[kernels] [steps] [calibration] [memory] [startup] [packed] [export] [huggingface] [loading] [distillation]
+"""
 
 import argparse
 import json

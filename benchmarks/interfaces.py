@@ -185,7 +185,6 @@ def main():
         for name, folder in zip(order, folders, strict=True):
             columns[name] |= timed(functions(*save(SIZES[name], folder), folder))
             columns[name] |= timed(invoked(commands(SIZES[name], folder)))
-            print(name, columns[name], file=sys.stderr, flush=True)  # TMP
         for name, folder in zip(order, folders, strict=True):
             columns[name] |= timed(invoked(megatron_commands(SIZES[name], folder)))
     print(" | ".join(["", "Call", *columns, ""]).strip())

@@ -226,6 +226,13 @@ def test_smollm2_in_megatron():
     print(run(["-m", "pytest", "-p", "no:cacheprovider", "-rP", "tests/ranks/test_smollm2.py"]))
 
 
+@pytest.mark.skipif(GPU, reason="it is about a machine without one")
+def test_a_cuda_build_of_torch_trains_without_a_gpu():
+    """That is the build that pip installs on Linux."""
+    code = "import torch; torch._C._accelerator_getAccelerator = lambda: torch.device('cuda'); import te_quant.cli as c"
+    assert losses(run(["-c", f"{code}; c.main()", *TRAIN[2:]]))
+
+
 def test_help_and_the_megatron_package_import_nothing_heavy():
     code = "import sys, te_quant.cli; assert 'torch' not in sys.modules; import te_quant.megatron; "
     subprocess.run(

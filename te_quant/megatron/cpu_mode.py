@@ -111,6 +111,8 @@ def enable() -> None:
         **dict.fromkeys(("stream", "device"), _always(nullcontext())),
     )
 
+    # A CUDA build of torch would believe the above, and its optimizers would ask the driver.
+    _replace(torch.accelerator, current_accelerator=_always(None))
     # Experts under both EP and TP exchange parts of different sizes, which NCCL can and gloo cannot.
     _replace(dist, all_gather=_all_gather, reduce_scatter=_reduce_scatter)
 
