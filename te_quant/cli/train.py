@@ -215,7 +215,9 @@ def _print_losses(console: Console, losses: "Losses", steps: int, unit: str) -> 
 
 
 def _print_recovery(console: Console, losses: "Losses") -> None:
-    if (cost := losses.calibrated - losses.unquantized) >= 0.002:
-        console.print(f"QAT recovered {(losses.calibrated - losses.qat) / cost:.0%} of what calibration alone costs.")
-    else:
+    if (cost := losses.calibrated - losses.unquantized) < 0.002:
         console.print("Calibration alone costs next to nothing here, which leaves QAT nothing to recover.")
+    elif losses.qat >= losses.calibrated:
+        console.print("QAT recovered nothing here. It needs a model near convergence, so try more steps.")
+    else:
+        console.print(f"QAT recovered {(losses.calibrated - losses.qat) / cost:.0%} of what calibration alone costs.")

@@ -38,13 +38,13 @@ _COMPANIONS = ("generation_config.json", "*processor_config.json", "LICENSE*", "
 def write_export(source: Source, path: Location, format: str, shard_size: int = SHARD_SIZE) -> None:
     """Every rank of the source's groups calls this, and all raise if one does."""
     check(source.outline, format)
-    warn_of_readers(source.outline, format)
     if type(shard_size) is not int or shard_size < 1:
         raise QuantizationError(f"shard_size must be a number of bytes, not {shard_size!r}.")
     target = Path(path).expanduser().resolve()
     writes = all(group.rank() == 0 for group in source.groups)
     with together(source.groups):
         if writes:
+            warn_of_readers(source.outline, format)
             require_free(target, source.folder, source.loaded_from)
     with together(source.groups):
         entries = source.entries()
