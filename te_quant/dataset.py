@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from te_quant.documents import parse_json
+from te_quant.documents import parse_json, user_path
 from te_quant.errors import QuantizationError
 
 LONGEST_LINE = 2**27
@@ -34,11 +34,11 @@ def read_dataset(
 
     A text file's `empty_lines` are part of what a model is trained or scored on, and of no use to calibration.
     """
-    path, name = Path(dataset).expanduser(), str(dataset).partition(":")[0]
+    path, name = user_path(dataset), str(dataset).partition(":")[0]
     is_name = _HUB_NAME.fullmatch(name) and not name.lower().endswith(_JSON_LINES + _OTHER_FILES)
     if path.suffix.lower() in _UNREAD_FILES:
         raise QuantizationError(f"{path} is not plain text; put it in a folder of its own, and name the folder.")
-    is_file = path.is_file() or not (is_name or Path(name).expanduser().is_dir())
+    is_file = path.is_file() or not (is_name or user_path(name).is_dir())
     if is_file and path.suffix.lower() not in _JSON_LINES:
         texts, separator = (line.removesuffix("\n") + "\n" for line in _lines(path) if empty_lines or line.strip()), ""
     else:
@@ -88,7 +88,7 @@ def _rows(dataset: str) -> Iterator[tuple[str, object]]:
     """Of NAME[:CONFIG[:SPLIT]], streamed, so that a large one is not downloaded whole."""
     datasets = import_module("datasets")
     name, config, split = [*dataset.split(":", 2), "", ""][:3]
-    source = _SHORT_NAMES.get(name, {"path": str(Path(name).expanduser())}) | ({"name": config} if config else {})
+    source = _SHORT_NAMES.get(name, {"path": str(user_path(name))}) | ({"name": config} if config else {})
     with _naming(dataset):
         for number, row in enumerate(datasets.load_dataset(**source, split=split or "train", streaming=True), 1):
             yield f"{dataset}, row {number}", {"text": row["sentence"]} if _SHORT_NAMES.get(name) is _PENN else row

@@ -1,6 +1,7 @@
-"""Reading users' JSON, within limits that no real file comes near."""
+"""Users' paths and JSON files, within limits that no real file comes near."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,11 @@ def parse_json(text: str | bytes, **options: Any) -> Any:
     except RecursionError:
         pass
     raise ValueError(f"it is nested more than {DEEPEST} deep")
+
+
+def user_path(location: str | os.PathLike[str]) -> Path:
+    """`Path.expanduser` would raise for a name that only looks like a user's home."""
+    return Path(os.path.expanduser(location))  # noqa: PTH111
 
 
 def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:

@@ -26,6 +26,10 @@ class Method:
     def name(self) -> str:
         return type(self).__name__.lower()
 
+    def during_training(self) -> "Method":
+        """What calibrates again without undoing what has been learnt."""
+        return Max() if self.changes_weights else self
+
     def needs_data(self, recipe: Recipe) -> bool:
         return self.changes_weights or recipe.is_calibrated
 

@@ -164,7 +164,7 @@ class Quantizers(nn.Module):
         # A replayed CUDA graph runs no Python, so it must hold the quantization itself.
         if not switches.reusing or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
             return self._quantize_weight(weights)
-        identity = first.data_ptr(), None if torch.is_inference_mode_enabled() else first._version
+        identity = identity_of(first)
         if switches.reused is None or switches.reused_identity != identity:
             known = self.site.reused_extent() if switches.reused is None else None
             switches.forget_weight()
@@ -278,6 +278,11 @@ class Switches:
         if self.reused is not None:
             self.reused.kept = None  # a graph that is still alive must not pin the copy
             self.reused = None
+
+
+def identity_of(weight: Tensor) -> tuple[int, int | None]:
+    """Changes when the weight is replaced, or changed in place where autograd would know."""
+    return weight.data_ptr(), None if torch.is_inference_mode_enabled() else weight._version
 
 
 def _is_like(x: Tensor, other: Tensor) -> bool:

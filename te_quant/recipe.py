@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from pathlib import Path
 from typing import Any, Never
 
-from te_quant.documents import read_bytes
+from te_quant.documents import read_bytes, user_path
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.formats import Format
 from te_quant.formats.format import NAMED_FORMATS
@@ -181,7 +180,7 @@ class Recipe(Formats):
             raise QuantizationError(
                 f"{argument}: a recipe file takes no other options; put {', '.join(options)} in it."
             )
-        content = read_bytes(Path(argument).expanduser(), LARGEST_FILE)
+        content = read_bytes(user_path(argument), LARGEST_FILE)
         try:
             return Recipe.from_json(content)
         except QuantizationError as error:

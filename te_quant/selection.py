@@ -89,6 +89,8 @@ def unmatched(key: str, pattern: str, places: list[Place]) -> str:
     start = f"the {key} pattern {pattern!r} matches"
     for place in places:
         if matches(pattern, place) and (kind := special_kind(place)):
+            if key == "include":
+                return f"{start} only {place.label}, {kind} that is no linear layer and cannot be quantized."
             return f"{start} only {place.label}, which is {kind}; name it in include to quantize it."
     if key == "rule" and any(matches(pattern, place) for place in places):
         return f"{start} no layer that the recipe selects."

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import te_quant as tq
 from te_quant import Format, Recipe, quantized_weight
+from te_quant.formats import reference
 from te_quant.recipe import PRESETS
 from tests.support.machine import DEVICE
 
@@ -162,6 +163,18 @@ def test_separate_q_k_and_v_share_a_global_scale_from_prepare_on(model):
         fused = tq.fake_quantize(torch.cat([projection.weight for projection in projections]), "nvfp4")
         for projection, weight in zip(projections, fused.chunk(3), strict=True):
             assert torch.equal(projection(x), functional.linear(x, weight, projection.bias))
+
+
+def test_fused_weights_are_measured_once_unless_one_has_changed(monkeypatch):
+    names, x, calls = ("q_proj", "k_proj", "v_proj"), torch.randn(2, 32), []
+    model = tq.quantize(nn.ModuleDict({name: nn.Linear(32, 32) for name in names}), "nvfp4a16")
+    monkeypatch.setattr("te_quant.quantizer.measure", lambda x: calls.append(1) or reference.measure(x))
+    with tq.reuse_weights(model), torch.no_grad():
+        model.q_proj(x), model.v_proj(x)
+        assert len(calls) == 1
+        model.k_proj.weight.mul_(8)
+        inside = model.k_proj(x)
+    assert torch.equal(inside, model.k_proj(x))
 
 
 def test_reuse_weights_quantizes_each_weight_once(monkeypatch):

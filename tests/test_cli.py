@@ -10,6 +10,7 @@ import time
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import te_quant as tq
@@ -168,12 +169,24 @@ def test_distillation_wins_back_the_original_and_does_not_learn_the_text(layout,
     assert score(trained, tokens, original).divergence < 0.5 * score(rounded, tokens, original).divergence
 
 
+def test_recalibration_keeps_to_the_method(pretrained, tmp_path):
+    recipe, scales = Recipe(weights=tq.Format("int8", "row"), inputs=tq.Format("int8", calibrated=True)), []
+    (tmp_path / "r.json").write_text(recipe.to_json())
+    options = f"--recipe {tmp_path}/r.json --method mse --no-distill --learning-rate 1e-12 --samples 8 --steps".split()
+    for steps in (1, 101):
+        on_counting(pretrained, tmp_path / str(steps), *options, steps)
+        tensors = load_file(tmp_path / str(steps) / "export" / "model.safetensors")
+        scales.append({key: x.item() for key, x in tensors.items() if key.endswith("input_scale")})
+    assert scales[0] == scales[1] != {}
+
+
 def test_by_default_it_starts_from_gptq_and_resumes_with_its_scales(pretrained, tmp_path):
     options = "--steps", 4, "--samples", 8, "--moving-average", 0.9
     output = on_counting(pretrained, tmp_path, *options, "--tp", 2, ranks=2)
     assert "Calibrating layers: 2/2" in output and "step 4/4, divergence" in output
     exported = files(tmp_path / "export")
-    assert "step 4/4" not in on_counting(pretrained, tmp_path, *options)
+    resumed = on_counting(pretrained, tmp_path, *options)
+    assert "step 4/4" not in resumed and "Calibrating" not in resumed
     assert files(tmp_path / "export") == exported
 
 

@@ -59,7 +59,7 @@ def by_iteration(output):
 
 def test_megatron_lm_resumes_without_being_told_the_recipe(tmp_path):
     recipe = "--quant-recipe", "nvfp4", "--quant-kv-cache", "fp8"
-    again = "--quant-recalibrate-every", 4
+    again = "--quant-recalibrate-every", 4, "--quant-moving-average", 0.9
     whole = by_iteration(megatron_lm(*recipe, *again, "--save", tmp_path))
     assert read_recipe(tmp_path / "iter_0000003") == Recipe.preset("nvfp4", kv_cache="fp8")
     resumed = by_iteration(megatron_lm(*again, "--load", tmp_path, "--ckpt-step", 3))

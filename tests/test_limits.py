@@ -66,14 +66,27 @@ def test_nesting(name, command, nested, message, tmp_path):
     [
         QUANTIZE,
         "eval {0}/model --dataset {0}/text",
-        "report {0}/model --dataset {0}/text",
+        "report {0}/model --dataset {0}/text --seq-len 8",
         "train --model {0}/model --dataset {0}/text --output {0}/out",
     ],
 )
-def test_a_config_that_asks_for_a_billion_layers(command, message, tmp_path):
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, and can be at most 4096"),
+        ({"head_dim": 2**33}, "weights or more, and their files have"),
+        ({"model_type": ["x"]}, "model_type must be a name"),
+        ({"num_attention_heads": 0}, "config.json"),
+    ],
+)
+def test_a_config_that_describes_no_such_model(change, expected, command, message, tmp_path):
     path = tmp_path / "model" / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 10**9}))
-    assert "num_hidden_layers is 1000000000, and can be at most 4096" in message(command)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"attention_bias": False} | change))
+    assert expected in message(command)
+
+
+def test_a_name_that_looks_like_a_home(message):
+    assert "~nobody-here/r.json: No such file" in message(QUANTIZE + " --recipe ~nobody-here/r.json")
 
 
 def test_a_damaged_megatron_checkpoint(message, tmp_path):

@@ -152,7 +152,7 @@ def group(values):
 DAMAGE = {
     r"model\.safetensors is truncated": lambda folder: truncate(folder / "model.safetensors"),
     r"config\.json is not valid JSON": lambda folder: truncate(folder / "config.json"),
-    r"config\.json is not valid JSON: max": lambda folder: (folder / "config.json").write_text("[" * 100_000),
+    r"config\.json is not valid JSON: it is nested": lambda folder: (folder / "config.json").write_text("[" * 100_000),
     r"config\.json: No such file": lambda folder: (folder / "config.json").unlink(),
     r"generation_config\.json cannot be used": lambda folder: truncate(folder / "generation_config.json"),
     "has no weights": lambda folder: (folder / "model.safetensors").unlink(),

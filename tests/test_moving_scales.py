@@ -35,6 +35,13 @@ def test_each_step_moves_the_scale_towards_its_largest_microbatch(layer):
     assert scale(layer) == pytest.approx(expected)
 
 
+def test_an_overflow_in_a_later_layer_moves_no_earlier_scale():
+    model = tq.quantize(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)).to(DEVICE), "fp8", lambda m: m(values(448)))
+    with tq.moving_scales(model):
+        model[1](model[0](values(1e30)) * torch.inf)
+    assert scale(model, "0") == 1
+
+
 def test_an_overflow_or_an_exception_moves_nothing(layer):
     with tq.moving_scales(layer):
         layer(values(1) + torch.inf)

@@ -80,6 +80,14 @@ def test_a_method_that_changes_weights_is_compared_with_the_original(method, tmp
     assert sum(row["divergence"] for row in found["layers"]) == pytest.approx(found["divergence"], rel=0.4)
 
 
+def test_a_model_that_overflows(tmp_path):
+    command, model = prepared(tmp_path), original(tmp_path)
+    model.model.norm.weight.data[0] = 1e6
+    model.save_pretrained(tmp_path / "model")
+    with pytest.raises(QuantizationError, match="logits hold NaN or infinity"):
+        here(*command, "--dtype", "float16")
+
+
 def test_the_advice_pastes_into_a_command_and_the_plot_is_drawn(tmp_path):
     files = "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png"
     command = *prepared(tmp_path), "--top", 1
@@ -98,6 +106,8 @@ def test_the_advice_pastes_into_a_command_and_the_plot_is_drawn(tmp_path):
         ("--plot a.bmp", "unknown kind of --plot '.bmp'"),
         ("--json {0}/absent/a.json", "a folder that exists"),
         ("--json {0}/model/config.json", "the model's own folder"),
+        ("--json {0}/text", "named twice"),
+        ("--json {0}/a.png --plot {0}/a.png", "named twice"),
         ("--windows 100", "has 1,536 tokens"),
     ],
 )

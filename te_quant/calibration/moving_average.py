@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from math import inf
 
 import torch
 from torch import Tensor
 
 from te_quant.calibration.observations import LayerObserver, Observations
+from te_quant.collectives import reduce_max
 from te_quant.errors import QuantizationError
 from te_quant.preparation import RECIPE, prepared_layers
 from te_quant.structure import Model, modules, ranks
@@ -36,18 +36,17 @@ def moving_scales(model: Model, decay: float = DECAY) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.switches.follower = None
-    observations.reduce(ranks(model).stage)
-    slots = [(layer, kind) for layer in layers for kind in layer.quantizers.calibrated_kinds]
-    if not slots:
-        return
-    seen = torch.stack([observations.shared_extent(layer, kind) for layer, kind in slots])
-    if not seen.any():
+    peers, slots = ranks(model), [(layer, kind) for layer in layers for kind in layer.quantizers.calibrated_kinds]
+    observations.reduce(peers.stage)
+    seen = torch.stack([observations.shared_extent(*slot) for slot in slots] or [torch.ones(2, device="cpu")])
+    overflowed, idle = reduce_max(torch.stack([~seen.isfinite().all(), ~seen.any()]).float(), peers.pipeline).tolist()
+    if idle:
         raise QuantizationError(
             "no quantized layer ran inside moving_scales; put it around a step, with no CUDA graph."
         )
     on_device = cache(seen.to)
-    for row, ((layer, kind), size) in enumerate(zip(slots, seen.sum(1).tolist(), strict=True)):
-        if 0 < size < inf:  # a layer that did not run, or that overflowed, says nothing of its range
+    for row, ((layer, kind), ran) in enumerate(zip(slots, seen.any(1).tolist(), strict=False)):
+        if ran and not overflowed:  # on the way to an overflow, finite values are far too large as well
             held = layer.quantizers.calibrated_extent(kind, layer.device())
             held.lerp_(on_device(held.device)[row], 1 - decay)
 

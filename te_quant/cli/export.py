@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from te_quant.documents import user_path
 from te_quant.errors import QuantizationError, require_one_of
 
 FORMATS = ("compressed-tensors", "gptq", "modelopt")
@@ -33,7 +34,7 @@ def export(
     from te_quant.megatron.saved import saved_source
 
     saved = saved_source(checkpoint, source, usable_device(None), zero_centered_gamma)
-    output = output or Path(f"{checkpoint.expanduser().resolve()}-{format}")
+    output = output or Path(f"{user_path(checkpoint).resolve()}-{format}")
     write_export(saved, output, format)
     print(f"Exported as {format} to {output}.")
     if saved.folder is None:

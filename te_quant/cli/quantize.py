@@ -28,6 +28,7 @@ from te_quant.cli.options import (
     quiet_megatron,
 )
 from te_quant.cli.progress import layer_progress, print_layers, print_summary
+from te_quant.documents import user_path
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.methods import METHODS, Method
 from te_quant.recipe import Recipe
@@ -97,7 +98,7 @@ def quantize(
     elif dataset is not None:
         main_console().print(f"--dataset is not read: --recipe {recipe} with --method {method} needs no data.")
     if in_megatron:
-        _in_megatron({"tp": tp, "pp": pp, "ep": ep}, model, formats, output.expanduser(), tokens, procedure, format)
+        _in_megatron({"tp": tp, "pp": pp, "ep": ep}, model, formats, user_path(output), tokens, procedure, format)
     else:
         layer_by_layer(model, formats, output, tokens, procedure, format, device, limit, trust_remote_code)
 

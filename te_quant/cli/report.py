@@ -11,9 +11,10 @@ from typer import Option
 
 from te_quant.cli import options
 from te_quant.cli.options import Precision, given, main_console, tracker
+from te_quant.documents import user_path
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.methods import METHODS, Method
-from te_quant.recipe import Recipe
+from te_quant.recipe import PRESETS, Recipe
 
 if TYPE_CHECKING:
     from te_quant.huggingface.sensitivity import Assessment
@@ -59,10 +60,14 @@ def report(
     from te_quant.megatron.mapping import megatron_patterns
     from te_quant.weights.checkpoint import locate
 
+    taken = {user_path(name).resolve() for name in (dataset, recipe)}
     for path in filter(None, (None if str(json_file) == "-" else json_file, plot)):
         require_outside(path, locate(model, weights=False))
         if path.is_dir() or not path.parent.is_dir():
             raise QuantizationError(f"{path} cannot be written; name a file in a folder that exists.")
+        if path.resolve() in taken:
+            raise QuantizationError(f"{path} is named twice, and would be overwritten; choose another name.")
+        taken.add(path.resolve())
     transformers.logging.disable_progress_bar()
     samples = samples if procedure.needs_data(formats) else 0
     tokens = read_calibration(model, dataset, samples + windows, seq_len, trust_remote_code, usual_length=512)
@@ -77,7 +82,7 @@ def report(
         print(text)
     else:
         _print_table(console := main_console(), found)
-        _print_advice(console, found, in_megatron)
+        _print_advice(console, found, in_megatron, as_flags=recipe in PRESETS)
         if json_file is not None:
             json_file.write_text(text + "\n", encoding="utf-8")
     if plot is not None:
@@ -110,7 +115,7 @@ def _percent(share: float | None) -> str:
     return "" if share is None else f"{share:.2%}" if share >= 1e-3 else f"{100 * share:.1g}%"
 
 
-def _print_advice(console: Console, found: "Assessment", in_megatron: list[str] | None) -> None:
+def _print_advice(console: Console, found: "Assessment", in_megatron: list[str] | None, as_flags: bool) -> None:
     console.print(f"\nKL divergence from the unquantized model: {found.divergence:.5f} nats a token.")
     if not found.skip:
         return
@@ -120,7 +125,13 @@ def _print_advice(console: Console, found: "Assessment", in_megatron: list[str] 
     console.print(
         f"Skipping the marked layers, {share:.1%} of these weights, makes it {found.divergence_with_skip:.5f}."
     )
-    console.print(f'\nIn a recipe:\n  "skip": {json.dumps(found.skip)}')
-    for command, patterns in (("te-quant quantize", found.skip), ("te-quant train, by Megatron's names", in_megatron)):
-        if patterns:
-            console.print(f"For {command}:\n  {shlex.join(word for each in patterns for word in ('--skip', each))}")
+    console.print(f"\nAdd to a recipe's skip:\n  {json.dumps(found.skip)}")
+    if as_flags:
+        console.print(f"Or to te-quant quantize:\n  {_flags(found.skip)}")
+    if in_megatron:
+        names = _flags(in_megatron) if as_flags else json.dumps(in_megatron)
+        console.print(f"For te-quant train, by Megatron's names:\n  {names}")
+
+
+def _flags(patterns: list[str]) -> str:
+    return shlex.join(word for pattern in patterns for word in ("--skip", pattern))

@@ -25,6 +25,7 @@ from te_quant.cli.options import (
     main_console,
     quiet_megatron,
 )
+from te_quant.documents import user_path
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.methods import METHODS
 from te_quant.recipe import Recipe
@@ -153,15 +154,15 @@ def _pretrained(
 
     from te_quant.export.folder import require_outside
     from te_quant.huggingface.samples import load_tokenizer, read_tokens
-    from te_quant.megatron.blueprint import Blueprint
     from te_quant.megatron.job import PretrainedJob
+    from te_quant.megatron.loading import Pretrained
     from te_quant.megatron.runtime import has_gpu
     from te_quant.megatron.text import Corpus, enough_for
 
-    blueprint = Blueprint.read(model)
+    blueprint = Pretrained(model).blueprint
     assert blueprint.folder is not None
     require_outside(output, folder := blueprint.folder.resolve())
-    model = str(folder) if Path(model).expanduser().is_dir() else model
+    model = str(folder) if user_path(model).is_dir() else model
     defaults: dict[str, Any] = {"batch_size": 32 if has_gpu() else 4, "seq_len": min(512, blueprint.positions)}
     job = PretrainedJob(model=model, config=blueprint.config, **defaults | chosen)
     count = enough_for(job.all_steps, job.batch_size, job.seq_len)

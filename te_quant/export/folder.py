@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 
 from te_quant import __version__
 from te_quant.collectives import together
-from te_quant.documents import read_json
+from te_quant.documents import read_json, user_path
 from te_quant.errors import QuantizationError
 from te_quant.export.shards import SHARD_SIZE, Shards
 from te_quant.export.source import Entry, Quantized, Source
@@ -40,7 +40,7 @@ def write_export(source: Source, path: Location, format: str, shard_size: int = 
     check(source.outline, format)
     if type(shard_size) is not int or shard_size < 1:
         raise QuantizationError(f"shard_size must be a number of bytes, not {shard_size!r}.")
-    target = Path(path).expanduser().resolve()
+    target = user_path(path).resolve()
     writes = all(group.rank() == 0 for group in source.groups)
     with together(source.groups):
         if writes:

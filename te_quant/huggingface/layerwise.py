@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from hashlib import sha256
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from te_quant.calibration.blocks import Block, Recorder
 from te_quant.calibration.changes import Changes
 from te_quant.calibration.procedure import OUTSIDE
 from te_quant.calibration.ranges import calibrate_ranges
+from te_quant.documents import user_path
 from te_quant.errors import QuantizationError
 from te_quant.export import check, gptq_triton
 from te_quant.export.folder import require_outside
@@ -63,7 +63,7 @@ def quantize_checkpoint(
     `samples` are token ids, as [sequences, length]. `max_memory` is in bytes, for weights and activations on the
     device; an MoE layer that would take more goes a few experts at a time.
     """
-    recipe, method, path = Recipe.of(recipe), Method.of(method), Path(output).expanduser().resolve()
+    recipe, method, path = Recipe.of(recipe), Method.of(method), user_path(output).resolve()
     if not method.needs_data(recipe):
         samples = None
     elif samples is None:

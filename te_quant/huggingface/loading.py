@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from te_quant.huggingface.names import Matrix, Names, each_expert, matrices
 from te_quant.packed import PackedWeight
 from te_quant.packed_layers import PackedGemm, Piece, forbid_save_pretrained, install
 from te_quant.quantizer import Quantizers
-from te_quant.weights.checkpoint import Checkpoint, Location
+from te_quant.weights.checkpoint import Checkpoint, Location, read_config
 
 _KV_CACHE = Format("e4m3", calibrated=True)
 _FORMER_BUFFERS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")
@@ -71,23 +72,28 @@ def filled(shell: Any, state: dict[str, Tensor], checkpoint: Checkpoint, **optio
     return model
 
 
-def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
-    path = checkpoint.folder / "config.json"
-    if checkpoint.config.get("model_type") not in transformers.CONFIG_MAPPING and not trust_remote_code:
-        remedy = "pass trust_remote_code to run its code" if "auto_map" in checkpoint.config else "upgrade transformers"
-        raise QuantizationError(
-            f"{path}: transformers has no model_type {checkpoint.config.get('model_type')!r}; {remedy}."
-        )
+def parse_config(folder: Path, trust_remote_code: bool) -> Any:
+    path, stored = folder / "config.json", read_config(folder)
+    if stored.get("model_type") not in transformers.CONFIG_MAPPING and not trust_remote_code:
+        remedy = "pass trust_remote_code to run its code" if "auto_map" in stored else "upgrade transformers"
+        raise QuantizationError(f"{path}: transformers has no model_type {stored.get('model_type')!r}; {remedy}.")
     with _naming(path), _quietly():
-        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
+    config = parse_config(checkpoint.folder, trust_remote_code)
+    with _naming(checkpoint.folder / "config.json"), _quietly(), torch.device("meta"):
         vars(config).pop("quantization_config", None)
         config.dtype = dtype or config.dtype or torch.float32
         own_code = trust_remote_code and "auto_map" in checkpoint.config
         named = None if own_code else getattr(transformers, (config.architectures or ["_"])[0], None)
-        with torch.device("meta"):
-            if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-                return named._from_config(config)
-            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            model = named._from_config(config)
+        else:
+            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    checkpoint.require_room(sum(parameter.numel() for parameter in model.parameters()))
+    return model
 
 
 class PackedReader:

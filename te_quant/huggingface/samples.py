@@ -11,6 +11,7 @@ from torch import Tensor
 
 from te_quant.dataset import read_dataset
 from te_quant.errors import QuantizationError
+from te_quant.huggingface.loading import parse_config
 from te_quant.weights.checkpoint import locate, read_config
 
 _GPU_TOKENS, _CPU_TOKENS = 16384, 2048
@@ -23,7 +24,8 @@ def batch_size(samples: Tensor, device: torch.device) -> int:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    read_config(folder)  # which transformers reads too, unchecked
+    if read_config(folder).get("model_type") in transformers.CONFIG_MAPPING:
+        parse_config(folder, trust_remote_code)  # or its faults would pass for the tokenizer's
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # a damaged file raises whatever its parser does

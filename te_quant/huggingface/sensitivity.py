@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from te_quant.calibration import calibrate_model
 from te_quant.calibration.observations import Watcher, watched_by
 from te_quant.compression import require_unpacked
+from te_quant.errors import QuantizationError
 from te_quant.formats.reference import clipped
 from te_quant.huggingface.evaluation import Track, require_head, score
 from te_quant.huggingface.samples import batch_size
@@ -56,7 +57,7 @@ class Figures:
 
 @dataclass(frozen=True)
 class Assessment:
-    """`skip` has patterns for the layers in `skipped`, which cost the most for their size. Divergences are measured."""
+    """`skip` has patterns to add, for the layers in `skipped`. The two divergences are measured."""
 
     layers: list[Figures]
     divergence: float
@@ -111,6 +112,10 @@ def _probe(original: Any, probes: Sequence["_Probe"], windows: Iterable[Tensor])
             hooks.enter_context(probe.twin.module.register_forward_hook(probe.compare, with_kwargs=True))
         for window in windows:
             logits = original(window[None, :-1].to(original.device), use_cache=False).logits[0].float()
+            if not logits.isfinite().all():
+                raise QuantizationError(
+                    f"{original.name_or_path}: its logits hold NaN or infinity; check its weights, or use float32."
+                )
             drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
             nn.functional.cross_entropy(logits, drawn, reduction="sum").backward()
 

@@ -49,6 +49,13 @@ class Blueprint:
         """The nearest architecture to a Megatron model that came from no Hugging Face model."""
         return Blueprint(_config_of(comparable(settings)))
 
+    def fewest_parameters(self) -> int:
+        """Those of the embedding, and of one matrix in each layer's attention and MLP."""
+        settings = self.settings
+        attention = settings["num_attention_heads"] * (settings.get("kv_channels") or settings["v_head_dim"])
+        mlp = settings.get("moe_ffn_hidden_size") or settings["ffn_hidden_size"]
+        return settings["hidden_size"] * (self.vocabulary + settings["num_layers"] * (attention + mlp))
+
     def require(self, settings: Settings) -> None:
         """Raise unless a Megatron model with these settings computes what this config says."""
         needed, found = comparable(self.settings), comparable(settings)

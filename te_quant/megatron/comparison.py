@@ -34,7 +34,7 @@ class Comparison(Trainer):
         self.train("baseline", rest, self.load(folder.latest("baseline")), *options)
         unquantized = self.held_out_loss(quantized=False)
         self.prepare()
-        self.calibrate()
+        self.calibrate(self.method)
         calibrated = self.held_out_loss(quantized=True)
 
         resume_at = self.load(folder.latest("qat"))
@@ -42,7 +42,7 @@ class Comparison(Trainer):
             detach(self.model)
             self.load(folder.latest("pretrain"))
             self.prepare()
-            self.calibrate()
+            self.calibrate(self.method)
         self.train("qat", rest, resume_at, *options)
         return Losses(unquantized, calibrated, self.held_out_loss(quantized=True))
 

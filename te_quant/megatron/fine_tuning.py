@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from te_quant.documents import read_json
 from te_quant.huggingface.samples import require_room
 from te_quant.megatron.blueprint import Blueprint
+from te_quant.megatron.checkpoint import loading_from
 from te_quant.megatron.distillation import distill
 from te_quant.megatron.gpt import Layout, build_like
 from te_quant.megatron.job import PretrainedJob
@@ -18,6 +20,7 @@ from te_quant.megatron.text import Corpus
 from te_quant.megatron.trainer import Losses, Progress, Trainer
 from te_quant.methods import Method
 
+LOSSES = "losses.json"
 MICROBATCH_TOKENS = 4096
 VECTOR_RATE = 50
 """In distillation, how much faster norms and biases learn. They are few, large and unrounded, so their steps count."""
@@ -29,7 +32,7 @@ class FineTuning(Trainer):
     def __init__(
         self, runtime: Runtime, job: PretrainedJob, layout: Layout, corpus: Corpus, micro_batch_size: int | None
     ) -> None:
-        blueprint = Blueprint.read(job.model)
+        blueprint, self.method = Blueprint.read(job.model), Method.of(job.method)
         require_room(job.model, corpus.tokens, job.seq_len, blueprint.positions, blueprint.vocabulary)
         micro_batch_size = micro_batch_size or max(MICROBATCH_TOKENS // job.seq_len, 1)
         loaded = {"perform_initialization": False}
@@ -37,15 +40,25 @@ class FineTuning(Trainer):
         self.teacher = build_like(runtime, blueprint, **loaded, **self.sizes) if job.distill else None
 
     def run(self, folder: RunFolder, save_every: int, progress: Progress) -> Losses:
-        load_hf(self.model, self.job.model, optimizer=self.optimizer)
         if self.teacher is not None:
             load_hf(self.teacher, self.job.model)
+        if (checkpoint := folder.latest("qat")) is None:
+            folder.keep(LOSSES, self._start(progress))
+            resume_at = None
+        else:
+            self.prepare()
+            with loading_from(self.model, checkpoint[1]):
+                resume_at = self.load(checkpoint)
+        before = read_json(folder.path / LOSSES)
+        self.train("qat", range(self.job.qat_steps), resume_at, folder, save_every, progress)
+        return Losses(**before, qat=self.held_out_loss(quantized=True))
+
+    def _start(self, progress: Progress) -> dict[str, float]:
+        load_hf(self.model, self.job.model, optimizer=self.optimizer)
         unquantized = self.held_out_loss(quantized=False)
         self.prepare()
-        self.calibrate(Method.of(self.job.method), lambda done, total: progress("calibrate", done, total, None))
-        calibrated = self.held_out_loss(quantized=True)
-        self.train("qat", range(self.job.qat_steps), self.load(folder.latest("qat")), folder, save_every, progress)
-        return Losses(unquantized, calibrated, self.held_out_loss(quantized=True))
+        self.calibrate(self.method, lambda done, total: progress("calibrate", done, total, None))
+        return {"unquantized": unquantized, "calibrated": self.held_out_loss(quantized=True)}
 
     def calibration_batches(self) -> list[Tensor]:
         return self.corpus.first_batches(self.job.samples)

@@ -13,7 +13,7 @@ from te_quant.errors import QuantizationError
 from te_quant.megatron.checkpoint import attach_with_checkpointing, loading_from, read_recipe
 from te_quant.megatron.distillation import distill
 from te_quant.megatron.script_job import ScriptJob
-from te_quant.methods import METHODS, Max, Method
+from te_quant.methods import METHODS, Method
 from te_quant.recipe import PRESETS, Recipe
 from te_quant.structure import Model
 from te_quant.switching import reuse_weights
@@ -96,6 +96,8 @@ class QuantizationHook:
         path = self.checkpoint()
         stored = None if path is None else read_recipe(path)
         self.recipe, self._prepared, self._has_scales = self.recipe or stored, True, stored is not None
+        if self.recipe is None and self.build_teacher is not None:
+            raise QuantizationError("there is a teacher, but no recipe, and the checkpoint has none; name a recipe.")
         if self.moving_average is not None:
             require_movable(self.recipe is not None and self.recipe.is_calibrated, self.moving_average)
         if self.recipe is not None:
@@ -122,7 +124,7 @@ class QuantizationHook:
 
     def on_train_step_start(self, context: Any) -> None:
         if self.recipe is not None and self.recalibrate():
-            calibrate_model(context.model, self.forward_loop, Max() if self.method.changes_weights else self.method)
+            calibrate_model(context.model, self.forward_loop, self.method.during_training())
         self.on_eval_start(context)
         if self.moving_average is not None:
             self._step.enter_context(moving_scales(context.model, self.moving_average))

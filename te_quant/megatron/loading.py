@@ -68,6 +68,7 @@ class Pretrained:
         self.blueprint = Blueprint(checkpoint.config, checkpoint.folder)
         if checkpoint.config.get("quantization_config"):
             raise QuantizationError(f"{checkpoint.folder} is quantized already; start from its 16-bit original.")
+        checkpoint.require_room(self.blueprint.fewest_parameters())
         self.naming, self.stored = copy(self.blueprint), {}
         for key in filter(self._is_used, checkpoint):
             shape, (module, _, leaf) = checkpoint.shape(key), key.rpartition(".")

@@ -4,7 +4,7 @@ from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 
-from te_quant.documents import read_bytes, read_json
+from te_quant.documents import read_bytes, read_json, user_path
 from te_quant.errors import QuantizationError
 from te_quant.megatron.blueprint import Blueprint
 from te_quant.megatron.job import Job
@@ -17,7 +17,7 @@ _TRACKER, _RUN_CONFIG = "latest_checkpointed_iteration.txt", "run_config.yaml"
 
 def find_step(path: Path) -> Path:
     """The folder of one saved step: `path`, or the latest in a folder of `te-quant train` or of Megatron-LM."""
-    step = path = path.expanduser().resolve()
+    step = path = user_path(path).resolve()
     if (path / SETTINGS).is_file():
         if not (saved := checkpoints(path, "qat")):
             raise QuantizationError(f"{path} holds no step of QAT yet; let te-quant train run on.")

@@ -20,7 +20,7 @@ from te_quant.export.folder import require_outside
 from te_quant.huggingface.samples import batch_size, require_room
 from te_quant.megatron.blueprint import Blueprint
 from te_quant.megatron.gpt import Layout, build_like
-from te_quant.megatron.loading import load_hf
+from te_quant.megatron.loading import Pretrained, load_hf
 from te_quant.megatron.runtime import Runtime
 from te_quant.megatron.serving import megatron_source
 from te_quant.megatron.steps import run_batch
@@ -43,7 +43,7 @@ def quantize_in_megatron(
     progress: Progress,
 ) -> Report:
     """Every rank calls it with the same samples, and gets the report of all pipeline stages and all experts."""
-    blueprint = Blueprint.read(location)
+    blueprint = Pretrained(location).blueprint
     assert blueprint.folder is not None
     check_layout(blueprint, layout.tp if samples is None else samples.shape[1], layout)
     with together(spanning(dist.group.WORLD)):

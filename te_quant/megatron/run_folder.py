@@ -49,11 +49,9 @@ class RunFolder:
         elif any(not entry.name.startswith(_PARTIAL) for entry in self.path.iterdir()):
             raise QuantizationError(f"{self.path} holds other files than a te-quant run; choose another --output.")
         else:
-            draft = self.path / f"{_PARTIAL}{SETTINGS}"
-            draft.write_text(json.dumps(settings, indent=2))
-            draft.rename(self.path / SETTINGS)
+            self._write(SETTINGS, settings)
         for leftover in self.path.glob(f"{_PARTIAL}*"):
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
     def _require_same(self, settings: dict[str, Any]) -> None:
         stored = read_json(self.path / SETTINGS)
@@ -62,6 +60,14 @@ class RunFolder:
                 f"{self.path} holds a run with another {', '.join(changed)} (see {SETTINGS}); "
                 "repeat its settings to resume it, or choose another --output."
             )
+
+    def keep(self, name: str, document: dict[str, Any]) -> None:
+        self._on_first_rank(lambda: self._write(name, document))
+
+    def _write(self, name: str, document: dict[str, Any]) -> None:
+        draft = self.path / f"{_PARTIAL}document"
+        draft.write_text(json.dumps(document, indent=2))
+        draft.rename(self.path / name)
 
     def latest(self, phase: str) -> tuple[int, Path] | None:
         return next(reversed(checkpoints(self.path, phase)), None)

@@ -42,6 +42,8 @@ class ScriptJob:
         path = self.config.checkpoint.pretrained_checkpoint if checkpoint is True else checkpoint
         if path is None:
             raise QuantizationError("--quant-distill needs the teacher's checkpoint, or a --pretrained-checkpoint.")
+        if checkpoint is True and self.config.checkpoint.ckpt_step is not None:
+            raise QuantizationError("with --ckpt-step, give --quant-distill the folder of the teacher's own step.")
         if read_recipe(step := find_step(Path(path))) is not None:
             raise QuantizationError(f"{step} is quantized; give --quant-distill the checkpoint from before QAT.")
         return partial(_load_model, self.config.model, step)

@@ -49,6 +49,8 @@ class Losses:
 class Trainer:
     """A model and its optimizer in one layout. `settings` are Megatron's."""
 
+    method: Method = Max()
+
     def __init__(
         self,
         runtime: Runtime,
@@ -106,8 +108,8 @@ class Trainer:
         """The model must be calibrated when the "qat" phase begins."""
         for step in range(resume_at or steps.start, steps.stop):
             is_due = step > steps.start and (step - steps.start) % CALIBRATE_EVERY == 0
-            if phase == "qat" and is_due and self.job.moving_average is None:
-                self.calibrate()
+            if phase == "qat" and is_due and self.job.moving_average is None and self.job.recipe.is_calibrated:
+                self.calibrate(self.method.during_training())
             loss = self._step(step, quantized=phase == "qat")
             if (step + 1) % save_every == 0 or step + 1 == steps.stop:
                 folder.save(phase, step + 1, lambda path: training_state.save(path, self.model, self.optimizer))
@@ -134,7 +136,7 @@ class Trainer:
     def calibration_batches(self) -> list[torch.Tensor]:
         return [self.corpus.training_batch(step) for step in range(8)]
 
-    def calibrate(self, method: Method = Max(), progress: LayerProgress = lambda done, total: None) -> None:  # noqa: B008
+    def calibrate(self, method: Method, progress: LayerProgress = lambda done, total: None) -> None:
         def forward_loop(model: Any) -> None:
             for batch in self.calibration_batches():
                 run_batch(model, batch, self.micro_batch_size)

@@ -15,7 +15,7 @@ from te_quant.errors import QuantizationError
 from te_quant.formats.reference import Matrices
 from te_quant.numerics import measure, straight_through
 from te_quant.patches.swap import Override, Swap
-from te_quant.quantizer import Quantizers, Site
+from te_quant.quantizer import Quantizers, Site, identity_of
 from te_quant.structure import FSDP_MARK, Model, Place, is_a, is_from, megatron_group, modules
 from te_quant.weights import wait_for_weights, weight_access
 from te_quant.weights.offload import forward_name, refuse_gradients
@@ -59,6 +59,7 @@ class Layer(Site):
         self._overrides: list[Override] = []
         self._tripwire: RemovableHandle | None = None
         self._loaded: set[str] = set()
+        self._measured: set[object] = set()
         quantizers.site = self
 
     # What a family says
@@ -147,10 +148,13 @@ class Layer(Site):
                 measure(other.matrices()[0].to(into.device), into=into)
 
     def reused_extent(self) -> Tensor | None:
+        if not self.fused or not self.quantizers.formats["weight"].has_tensor_scale:
+            return None
+        self._measured = {identity_of(layer.matrices()[0]) for layer in (self, *self.fused)}
         for other in self.fused:
             reused = other.switches.reused
-            if reused is not None and reused.whole is not None and other.quantizers.weight_extent is None:
-                return reused.whole.to(self.matrices()[0].device)
+            if reused is not None and other._measured == self._measured and other.quantizers.weight_extent is None:
+                return None if reused.whole is None else reused.whole.to(self.matrices()[0].device)
         return None
 
     def weights_changed(self) -> None:

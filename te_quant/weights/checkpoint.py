@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from te_quant.documents import read_json
+from te_quant.documents import read_json, user_path
 from te_quant.errors import QuantizationError
 
 Location = str | PathLike[str]
@@ -36,7 +36,7 @@ class _Header(NamedTuple):
 
 def locate(location: Location, weights: bool = True) -> Path:
     """The folder itself, or the Hub's copy of the model: its small files, and with `weights` one set of those."""
-    if (folder := Path(location).expanduser()).is_dir():
+    if (folder := user_path(location)).is_dir():
         return folder
     if folder.exists():
         raise QuantizationError(f"{location} is a file; name the folder that holds config.json and the weights.")
@@ -60,6 +60,8 @@ def locate(location: Location, weights: bool = True) -> Path:
 def read_config(folder: Path) -> dict[str, Any]:
     """A number beyond `_MOST` would have transformers build modules until the memory ran out."""
     config = read_json(path := folder / "config.json")
+    if not isinstance(config.get("model_type", ""), str):
+        raise QuantizationError(f"{path}: model_type must be a name, not {config['model_type']!r}.")
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         for key, value in part.items():
             if _COUNTS.fullmatch(key) and isinstance(value, int | float) and not 0 <= value <= _MOST:
@@ -95,6 +97,14 @@ class Checkpoint(Mapping[str, Tensor]):
     @cached_property
     def config(self) -> dict[str, Any]:
         return read_config(self.folder)
+
+    def require_room(self, parameters: int) -> None:
+        """Of a model that has yet to be allocated. A weight takes two bits at the least."""
+        if parameters > 4 * (size := sum(path.stat().st_size for path in self._headers)):
+            raise QuantizationError(
+                f"{self.folder / 'config.json'} describes {parameters:,} weights or more, and their files have "
+                f"{size:,} bytes; use the config files that were written with these weights."
+            )
 
     def file(self, key: str) -> Path:
         """The file that holds a tensor, or should have listed it."""
