@@ -12,6 +12,7 @@ import te_quant as tq
 from te_quant import QuantizationError
 from te_quant.cli.eval import evaluate
 from tests.support.language_models import quantized, tiny, word_tokenizer
+from tests.support.machine import GPU
 
 
 def figures(capsys, model, dataset, **options):
@@ -61,6 +62,7 @@ def test_what_cannot_be_scored_says_why(folder):
         evaluate(str(folder / "plain"), folder / "text", seq_len=65)
 
 
+@pytest.mark.skipif(GPU, reason="GPU machines may be offline")
 def test_a_pretrained_model_from_the_hub_to_transformers(tmp_path, capsys):
     name, text = "HuggingFaceTB/SmolLM2-135M", topics["assignment"]
     (tmp_path / "text").write_text(text, encoding="utf-8-sig", newline="\r\n")

@@ -63,7 +63,7 @@ def _load_scales(scales, zero_points, global_scale, index, F: tl.constexpr):
     if F.scale_type == "e8m0":
         step = tl.maximum(step.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     elif global_scale is not None:
-        step = scaled_step(step.to(tl.float32), tl.load(global_scale))
+        step = scaled_step(step.to(tl.float32), global_scale)
     if zero_points is None:
         zero = 1 << (F.bits - 1)
     else:
@@ -177,21 +177,29 @@ def matmul_kernel(
     words += ((first + word // 16) * S.outputs + row) * 16 + word % 16
     x += token * S.inputs + (first + depth // 16) * 16 * runs + depth % 16
     rows_exist = True if S.outputs % ROWS == 0 else row < S.outputs
+    whole = None if global_scale is None else tl.load(global_scale)
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for done in range(0, share, TILES):
         exists = True if share * SPLITS == count else first + done < count
         packed = tl.load(words, rows_exist & exists, 0)
         for group in tl.static_range(0, runs, runs_per_scale):
             index = _scale_index((first + done) * runs + group, row, S)
-            step, zero = _load_scales(scales, zero_points, global_scale, index, F)
+            step, zero = _load_scales(scales, zero_points, whole, index, F)
+            if HOPPER and global_scale is not None:  # an opaque copy, or Triton lays the weight out for 8-bit values
+                step = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [step], tl.float32, False, 1)
             sums = tl.zeros((ROWS, TOKENS), tl.float32)
             for run in tl.static_range(group, group + runs_per_scale):
                 if HOPPER and (F.bits < 8 or (F.integer and dtype == tl.float16)):
                     numbers = _numbers_in_pairs(packed, run * F.bits, zero, F, dtype)
                 else:
                     numbers = _numbers(packed, run * F.bits, zero, F).to(dtype)
-                sums = tl.dot(numbers, tl.load(x + 16 * run, (token < tokens) & exists, 0.0), sums)
-            total += sums * step
+                inputs = tl.load(x + 16 * run, (token < tokens) & exists, 0.0)
+                if global_scale is None:
+                    sums = tl.dot(numbers, inputs, sums)
+                else:  # the weight as training rounded it, since 4-bit inputs of later layers magnify any difference
+                    total = tl.dot((numbers.to(tl.float32) * step).to(dtype), inputs, total)
+            if global_scale is None:
+                total += sums * step
         words += TILES * S.outputs * 16
         x += TILES * 16 * runs
     if HOPPER:
@@ -233,7 +241,8 @@ def unpack_kernel(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
     run, word = tl.program_id(1) * RUNS + tl.arange(0, RUNS)[None, :, None], tl.arange(0, 16)[None, None, :]
     mask = (row < S.outputs) & (run < S.inputs // 16)
-    step, zero = _load_scales(scales, zero_points, global_scale, _scale_index(run, row, S), F)
+    whole = None if global_scale is None else tl.load(global_scale)
+    step, zero = _load_scales(scales, zero_points, whole, _scale_index(run, row, S), F)
     packed = tl.load(words + (run // runs * S.outputs + row) * 16 + word, mask, 0)
     values = decode(_numbers(packed, run % runs * F.bits, zero, F), step, LARGEST)
     tl.store(result + row.to(tl.int64) * S.inputs + run * 16 + word, values.to(result.dtype.element_ty), mask)
