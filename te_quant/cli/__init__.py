@@ -20,8 +20,8 @@ _EXTRAS = {
     "huggingface_hub": "huggingface",
     "accelerate": "huggingface",
     "datasets": "datasets",
+    "matplotlib": "plot",
 }
-_EXTRAS |= {"matplotlib": "plot"}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)

@@ -98,10 +98,8 @@ def assess(
                 if any(probe.layer in served for served in worst.values()):
                     restore.callback(Override(probe.layer.module, "forward", probe.twin.module.forward).undo)
             divergences.append(score(model, track(windows, "Scoring without the worst"), original).divergence or 0.0)
-    skip, skipped = (
-        [escape(name) for names in worst for name in names],
-        [layer.name for own in worst.values() for layer in own],
-    )
+    skip = [escape(name) for names in worst for name in names]
+    skipped = [layer.name for own in worst.values() for layer in own]
     return Assessment(list(figures.values()), divergences[0], skip, skipped, divergences[1])
 
 
