@@ -21,7 +21,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=["dense-8b", "dense-1b", "moe-128"], help="See workloads.py.")
     parser.add_argument("--presets", nargs="+", default=["none", *PRESETS, "fp8-gradients"])
     parser.add_argument("--peer-presets", nargs="*", default=["fp8", "nvfp4", "w4a16", "mxfp4"], help="For ModelOpt.")
-    parser.add_argument("--rounds", type=int, default=5, help="The fewest timed turns, after two that are not.")
+    parser.add_argument("--rounds", type=int, default=5, help="Timed turns of all arms, after two that are not.")
     parser.add_argument("--json", type=Path, help="Also write the figures here.")
     args = parser.parse_args()
     warnings.simplefilter("ignore")

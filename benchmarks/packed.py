@@ -31,7 +31,7 @@ def pytorch_int4(outputs, inputs):
 
 def microseconds(layers, x):
     layers = layers if len(x) <= 16 else layers[:4]
-    return 1000 * do_bench_cudagraph(lambda: [layer(x) for layer in layers], 2, return_mode="median") / len(layers)
+    return 1000 * do_bench_cudagraph(lambda: [layer(x) for layer in layers], 10, return_mode="median") / len(layers)
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from statistics import median, stdev
 from benchmarks import peer
 from benchmarks.workloads import Workload, free_memory, milliseconds
 
-WARM_UP, MOST_TURNS, STEADY = 2, 30, 0.01
+WARM_UP, FEWEST_TURNS, MOST_TURNS, STEADY = 2, 5, 30, 0.01
 
 
 def take_turn(workload, others):
@@ -42,7 +42,7 @@ def run_model(runtime, name, args):
             others = {"te_quant without reuse": workload.step, **peer_arms(runtime, name, preset)}
         turns = [take_turn(workload, others) for _ in range(WARM_UP + args.rounds)][WARM_UP:]
         times = {arm: median(turn[arm] for turn in turns) for arm in turns[0]}
-        while ratio(turns)["error"] > STEADY and len(turns) < MOST_TURNS:
+        while len(turns) < FEWEST_TURNS or (ratio(turns)["error"] > STEADY and len(turns) < MOST_TURNS):
             turns.append(take_turn(workload, {}))
         yield {"model": name, "preset": preset, **times, **ratio(turns)}
 

@@ -251,12 +251,12 @@ def unpack_kernel(
 def choose_blocks(sizes: Sizes, tokens: int, tiles: int) -> Blocks:
     """`tokens` is a power of two. Columns are split until each of an H100's multiprocessors has a few programs."""
     if tokens <= 8:  # under small groups, each step waits for more scales
-        rows_in_all, most = 480 * (64 if sizes.width >= 128 else 128), 8
+        rows_in_all, most = (480 * 64, 8) if sizes.width >= 128 else (480 * 128, 14)
     else:
         rows_in_all, most = 128 * (336 if tokens == 16 else 224 if tokens <= 64 else 112), 7
     splits = max(min(round(rows_in_all / sizes.outputs), sizes.inputs // 512, most), 1)
     # Triton fetches the inputs ahead only if each thread gets four bytes of them.
-    rows = min(128 if tokens > 8 else 64 if splits > 2 else 32, 4 * tokens * tiles)
+    rows = min(128 if tokens > 8 else 64 if max(splits, tiles) > 2 else 32, 4 * tokens * tiles)
     return Blocks(rows, tokens, splits, stages=3)
 
 
