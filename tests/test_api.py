@@ -193,6 +193,26 @@ def test_reuse_weights_quantizes_each_weight_once(monkeypatch):
     assert len(calls) == 4
 
 
+@pytest.mark.parametrize("way", ["backward", "grad", "inputs", "hook", "after"])
+def test_later_microbatches_add_their_gradient_in_the_gemm_only_where_nothing_else_wants_it(way):
+    layer, xs, seen = tq.quantize(nn.Linear(32, 32), "mxfp4"), torch.randn(2, 4, 32), []
+    first, second = (torch.autograd.grad(layer(x).square().sum(), layer.weight)[0] for x in xs)
+    with tq.reuse_weights(layer), torch.profiler.profile() as profile:
+        layer(xs[0]).square().sum().backward()
+        loss = layer(xs[1]).square().sum()
+        if way == "hook":
+            layer.weight.register_hook(lambda grad: 2 * grad)
+        if way == "after":
+            layer.weight.register_post_accumulate_grad_hook(seen.append)
+        if way == "grad":
+            assert torch.equal(torch.autograd.grad(loss, layer.weight)[0], second)
+        else:
+            loss.backward(inputs=[layer.bias] if way == "inputs" else None)
+    torch.testing.assert_close(layer.weight.grad, first + second * {"grad": 0, "inputs": 0, "hook": 2}.get(way, 1))
+    assert any(event.name == "aten::addmm_" for event in profile.events()) == (way == "backward")
+    assert len(seen) == (way == "after")
+
+
 def test_microbatches_in_flight_hold_no_copy_of_the_weight(monkeypatch):
     layer, copies = tq.quantize(nn.Linear(32, 8).to(DEVICE), "nvfp4a16"), []
     round_trip = quantized_weight.round_trip

@@ -72,6 +72,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: tuple[Layer, Weights, bool]) -> Tensor:
         layer, ctx.weights, ctx.transposed = call
+        ctx.switches = layer.switches
         matrix = (lambda: weight.T) if ctx.transposed else (lambda: weight)
         y, operand, quantized = _forward(layer, x, matrix(), bias)
         ctx.operand = matrix if quantized is None else quantized.value_later(matrix)
@@ -92,5 +93,20 @@ class _Linear(torch.autograd.Function):
         if needs_dweight:
             (x,) = ctx.saved_tensors
             rows = x.reshape(-1, x.shape[-1]).to(dy.dtype)
-            dweight = rows.T @ dy if ctx.transposed else dy.T @ rows
+            operands, (weight,) = (rows.T, dy) if ctx.transposed else (dy.T, rows), ctx.weights.tensors
+            if ctx.switches.reusing and _only_accumulates(weight, dy.dtype):
+                weight.grad.addmm_(*operands)
+            else:
+                dweight = torch.mm(*operands)
         return dx, dweight, dy.sum(0) if needs_dbias else None, None
+
+
+def _only_accumulates(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether autograd would just add this gradient to an earlier microbatch's, which the GEMM can do on the way."""
+    return (
+        weight.is_leaf
+        and type(weight.grad) is Tensor
+        and (weight.grad.dtype, weight.grad.layout, weight.grad.requires_grad) == (dtype, torch.strided, False)
+        and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+        and torch.autograd._is_checkpoint_valid()  # which is false in `autograd.grad`, and with `inputs`
+    )

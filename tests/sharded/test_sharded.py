@@ -1,6 +1,8 @@
 """Sharded models against the same model whole, in one process."""
 
+import copy
 import json
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ from te_quant.calibration import moments
 from te_quant.patches.layer import layers
 from tests.sharded.layouts import Ddp, Fsdp, FsdpByLinear, FsdpMixed, Plain, Zero2, Zero3, ZeroInit, alone
 from tests.support.language_models import IDS
+from tests.support.machine import DEVICE
 from tests.support.placed import assert_same_tensors, exported, loop
 from tests.support.samples import relative_error
 
@@ -187,3 +190,18 @@ def test_packed_layers_run_after_zero_3():
     expected = (packed := tq.compress(tq.quantize(Plain("llama").model, "w4a16")))(IDS).logits
     Zero3("llama").spread().step(own_ids())
     assert torch.equal(packed(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}], ids=str)
+def test_ddp_reduces_gradients_that_microbatches_added_in_place(options):
+    plain = tq.quantize(torch.nn.Linear(32, 32).to(DEVICE), "mxfp4")
+    xs = torch.randn(2, dist.get_world_size(), 3, 4, 32, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(plain), **options)
+    for step in xs:
+        with tq.reuse_weights(model):
+            for number, x in enumerate(step[dist.get_rank()]):
+                with model.no_sync() if number == 0 else nullcontext():
+                    model(x).square().sum().backward()
+        (expected,) = torch.autograd.grad(plain(step).square().sum() / len(step), plain.weight)
+        torch.testing.assert_close(model.module.weight.grad, expected, rtol=1e-4, atol=1e-4)
+        model.zero_grad(set_to_none=False)
