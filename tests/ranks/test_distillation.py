@@ -36,7 +36,7 @@ def test_each_rank_holds_part_of_the_vocabulary():
     [
         case("llama", Layout(tp=2)),
         case("llama", Layout(pp=2)),
-        case("llama-biased", Layout(pp=2, virtual_stages=2)),
+        case("llama-biased", Layout(pp=2, virtual_stages=2), overlap_p2p_comm=True, batch_p2p_comm=False),
         case("mixtral", Layout(ep=2)),
         case("mixtral", Layout(pp=2), recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1),
         case("mixtral", Layout(tp=2, pp=2, ep=2, etp=1), ranks=4),

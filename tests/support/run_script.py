@@ -1,5 +1,6 @@
 """Run a script as it is, over the CPU stand-ins if there is no GPU: python -m tests.support.run_script SCRIPT ..."""
 
+import os
 import runpy
 import sys
 from collections import defaultdict
@@ -18,3 +19,7 @@ if __name__ == "__main__":
             setattr(torch.cuda, name, lambda *args: 0)
     sys.argv.pop(0)
     runpy.run_path(sys.argv[0], run_name="__main__")
+    if not GPU and torch.distributed.is_initialized():  # gloo's threads can abort a Python that is shutting down
+        torch.distributed.barrier()
+        sys.stdout.flush()
+        os._exit(0)
