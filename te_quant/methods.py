@@ -18,6 +18,8 @@ class Method:
             value, name = getattr(self, field.name), f"{self.name}'s {field.name}"
             if field.type is bool and not isinstance(value, bool):
                 raise QuantizationError(f"{name} must be true or false, not {value!r}.")
+            if value is None and field.default is None:
+                continue
             lowest, highest = self.limits.get(field.name, (0, 1))
             if not (isinstance(value, int | float) and lowest <= value <= highest):
                 raise QuantizationError(f"{name} must be a number from {lowest} to {highest}, not {value!r}.")
@@ -48,9 +50,12 @@ class Max(Method):
 
 @dataclass(frozen=True)
 class Percentile(Method):
-    """Each calibrated scale covers this share of the activation's values."""
+    """Each calibrated scale covers this share of the activation's values.
 
-    percentile: float = 99.999
+    By default that is 99.999, and more where a few huge values make up much of the activation.
+    """
+
+    percentile: float | None = None
     limits = {"percentile": (50, 100)}  # noqa: RUF012
 
 

@@ -240,9 +240,20 @@ def test_percentile_and_mse_clip_rare_values():
     assert held_range("mse", x, format) / 7.5 == pytest.approx(0.34, rel=0.1)
 
 
+def test_the_default_percentile_keeps_values_that_make_up_the_activation():
+    x, format = torch.randn(9000, 64, device=DEVICE), Format("int8", calibrated=True)
+    x[0, 0] = 20
+    assert held_range("percentile", x, format) == held_range(Percentile(99.999), x, format) < 5
+    x[0, 0] = 3000
+    assert held_range(Percentile(99.999), x, format) < 5
+    limit = held_range("percentile", x, format)
+    assert 0.005 < relative_error(x.clamp(-limit, limit), x) ** 2 < 0.012
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: GPTQ(damping=None), "gptq's damping must be a number"),
         (lambda: GPTQ(damping=-1), "gptq's damping must be a number from 0 to 1"),
         (lambda: GPTQ(activation_order="yes"), "true or false"),
         (lambda: SmoothQuant(float("nan")), "alpha must be"),

@@ -69,7 +69,7 @@ def quantize(
     search_scales: Annotated[bool | None, in_panel("Method", "gptq: scales for the least error.", "on")] = None,
     fewest_tokens: Annotated[int | None, in_panel("Method", "gptq: an expert with fewer is rounded.", 32)] = None,
     alpha: Annotated[float | None, in_panel("Method", "smoothquant: the share moved into the weights.", 0.5)] = None,
-    percentile: Annotated[float | None, in_panel("Method", "percentile: of the values covered.", 99.999)] = None,
+    percentile: Annotated[float | None, in_panel("Method", "percentile: of the values.", "99.999 or more")] = None,
     kv_cache: Annotated[str | None, in_panel("Through Megatron", "'fp8' quantizes keys and values too.")] = None,
     tp: Annotated[int, Option(min=1, help="Tensor-parallel ranks.", rich_help_panel="Through Megatron")] = 1,
     pp: Annotated[int, Option(min=1, help="Pipeline stages.", rich_help_panel="Through Megatron")] = 1,
