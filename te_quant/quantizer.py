@@ -47,10 +47,6 @@ class Site:
         """Whether a fused norm's output can leave the layer, in which case it must leave unquantized."""
         return True
 
-    def loads_only_known_keys(self) -> bool:
-        """Whether checkpoints reach it through `torch.distributed.checkpoint`, which skips the keys that it lacks."""
-        return False
-
     def chosen_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each of `CHOSEN` that this layer can hold."""
         return {}
@@ -216,14 +212,9 @@ class Quantizers(nn.Module):
         self.switches.forget_weight()
         return self
 
-    @property
-    def holds_weight_scales(self) -> Tensor:
+    def get_extra_state(self) -> Tensor:
+        """Whether it holds chosen scales. `torch.distributed.checkpoint` would skip those for a model without them."""
         return torch.tensor(any(self._buffers[name] is not None for name in CHOSEN), device="cpu")
-
-    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if "weight" in self.formats and self.site.loads_only_known_keys():
-            destination[prefix + "holds_weight_scales"] = self.holds_weight_scales
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *details: Any) -> None:
         """Scales belong to the weights that they came with, so new weights let all other scales go."""
@@ -231,10 +222,10 @@ class Quantizers(nn.Module):
         incoming = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         device, self.switches.weights_loading_on = self.switches.weights_loading_on, None
         held: dict[str, Tensor | None] = dict.fromkeys(self._buffers) if device else {}
-        if (expected := incoming.pop("holds_weight_scales", None)) is not None and not expected:
+        if (expected := incoming.pop("_extra_state", None)) is not None and not expected:
             incoming = {name: tensor for name, tensor in incoming.items() if name not in CHOSEN}
             held |= dict.fromkeys(CHOSEN)
-        elif expected and incoming.keys().isdisjoint(CHOSEN):
+        elif expected and device and incoming.keys().isdisjoint(CHOSEN):  # without weights, it is one file of several
             errors.append(
                 f"{self.site.name}: the checkpoint has weight scales that a calibration method chose, and the loader "
                 "skipped them; run that method on the model before loading."

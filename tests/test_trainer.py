@@ -50,6 +50,14 @@ def test_scales_survive_a_checkpoint_of_many_files(order, tmp_path):
     assert "save_pretrained" not in vars(tq.remove(model))
 
 
+@pytest.mark.parametrize("step", [1, -1], ids=["forwards", "backwards"])
+def test_chosen_scales_survive_a_file_for_each_tensor(step):
+    model, twin = tq.quantize(tiny(), "w4a16", method="mse"), tq.prepare(tiny(), "w4a16")
+    for key, tensor in list(model.state_dict().items())[::step]:
+        twin.load_state_dict({key: tensor}, strict=False)
+    assert_same_tensors(exported(twin), exported(model))
+
+
 def straight_through(x, format):
     return x + (tq.fake_quantize(x.detach(), format) - x).detach()
 

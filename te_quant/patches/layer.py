@@ -16,7 +16,7 @@ from te_quant.formats.reference import Matrices
 from te_quant.numerics import measure, straight_through
 from te_quant.patches.swap import Override, Swap
 from te_quant.quantizer import Quantizers, Site, identity_of
-from te_quant.structure import FSDP_MARK, Model, Place, is_a, is_from, megatron_group, modules
+from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modules
 from te_quant.weights import wait_for_weights, weight_access
 from te_quant.weights.offload import forward_name, refuse_gradients
 from te_quant.weights.whereabouts import compute_device, is_away
@@ -160,9 +160,6 @@ class Layer(Site):
     def weights_changed(self) -> None:
         for layer in (self, *self.fused):
             layer.switches.forget_weight()
-
-    def loads_only_known_keys(self) -> bool:
-        return FSDP_MARK in vars(self.module)
 
     def chosen_shapes(self) -> dict[str, tuple[int, ...]]:
         if (format := self.quantizers.formats.get("weight")) is None:

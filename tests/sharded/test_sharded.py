@@ -175,10 +175,11 @@ def test_a_new_parameter_is_written_back_to_the_shards():
     assert (weights(layer) == 1).all()
 
 
-def test_chosen_scales_resume_or_the_load_raises(folder):
-    run = quantized(Fsdp("llama"), "after", "w4a16", method="gptq")
+@pytest.mark.parametrize(("saver", "loader"), [(Fsdp, Fsdp), (Ddp, Ddp), (Fsdp, Ddp)])
+def test_chosen_scales_resume_or_the_load_raises(saver, loader, folder):
+    run = quantized(saver("llama"), "after", "w4a16", method="gptq")
     run.save(folder)
-    resumed = quantized(Fsdp("llama", seed=1), "after", "w4a16")
+    resumed = quantized(loader("llama", seed=1), "after", "w4a16")
     with pytest.raises(RuntimeError, match="run that method on the model before loading"):
         resumed.load(folder)
     tq.calibrate(resumed.model, own_loop, method="gptq")
