@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from te_quant.errors import QuantizationError
 from te_quant.formats.bits import pack_bits, unpack_bits
 from te_quant.formats.encoded import Encoded
 from te_quant.formats.grids import ELEMENTS
@@ -61,6 +62,8 @@ class PackedWeight(nn.Module):
         return _untile(words, self.bits) if self.tiled else unpack_bits(words[0], self.bits, self.shape[1])
 
     def _scales(self) -> Scales:
+        if self.scale.is_meta:  # a CPU's GEMM would take it, and return whatever lay in memory
+            raise QuantizationError("a packed weight is on the meta device; offload without offload_buffers=True.")
         scale, zero_point = restore_scale(self.scale), self.zero_point
         if zero_point is not None:
             zero_point = unpack_bits(zero_point, self.bits, scale.numel()).view(scale.shape).T.float().contiguous()

@@ -130,14 +130,22 @@ class Quantizers(nn.Module):
     def input_signature(self) -> tuple[object, ...]:
         """Equal for quantizers that make the same of an input. Only a first use reads the device."""
         if self._signature is None:
-            extent = self._buffers.get("input_extent")
+            extent = self._present("input_extent")
             self._signature = self.formats["input"], None if extent is None else extent.tolist()
         return self._signature
 
     def extent(self, kind: str) -> Tensor | None:
         """The calibrated extent of an activation, if there is one. This reads the device."""
-        extent = self._buffers.get(f"{kind}_extent")
+        extent = self._present(f"{kind}_extent")
         return extent if extent is not None and _is_calibrated(extent) else None
+
+    def _present(self, name: str) -> Tensor | None:
+        if (extent := self._buffers.get(name)) is not None and extent.is_meta:
+            raise QuantizationError(
+                f"{self.site.name}: its scales are on the meta device; with offload_buffers=True, offload the model "
+                "before you quantize it."
+            )
+        return extent
 
     def _shared_extents(self, kind: str, x: Matrices) -> tuple[Tensor | None, Tensor | None]:
         """The extents of the whole tensor and of its rows, where this rank's part does not settle them."""
@@ -169,7 +177,7 @@ class Quantizers(nn.Module):
         return switches.reused
 
     def _quantize_weight(self, weights: Matrices, measured: Tensor | None = None) -> QuantizedWeight:
-        whole, blocks = (self._buffers[name] for name in CHOSEN)
+        whole, blocks = map(self._present, CHOSEN)
         whole = measured if whole is None else whole
         if whole is None:
             whole, rows = self._shared_extents("weight", weights)

@@ -152,6 +152,21 @@ def test_hooks_can_come_and_go_around_the_quantizers():
     assert torch.equal(tq.quantize(tq.remove(model), "nvfp4", loop)(IDS).logits, quantized)
 
 
+def test_a_packed_model_runs_offloaded():
+    model = tq.compress(tq.quantize(tiny(), "nvfp4", loop))
+    expected = model(IDS).logits
+    assert torch.equal(accelerate.cpu_offload(model, torch.device(DEVICE))(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("recipe", ["w4a16", "fp8"])
+def test_codes_and_scales_that_were_offloaded_as_buffers_are_refused(recipe, packed):
+    model = tq.quantize(tiny(), recipe, loop, method="mse")
+    accelerate.cpu_offload(tq.compress(model) if packed else model, torch.device(DEVICE), offload_buffers=True)
+    with pytest.raises(tq.QuantizationError, match="offload_buffers=True"):
+        model(IDS)
+
+
 def test_a_broken_deepspeed_does_not_matter(monkeypatch, tmp_path):
     model = accelerate.cpu_offload(tiny(), torch.device(DEVICE))
     (tmp_path / "deepspeed.py").write_text("raise RuntimeError('no compiler')")
