@@ -18,6 +18,8 @@ from te_quant.recipe import PRESETS, Formats
 UNCALIBRATED = -1.0
 CHOSEN = ("weight_extent", "weight_block_extent")
 """What a layer holds only if a calibration method chose it."""
+FLAG = "_extra_state"
+"""The key of `Quantizers.get_extra_state` in a state dict."""
 
 
 class Site:
@@ -230,7 +232,7 @@ class Quantizers(nn.Module):
         incoming = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         device, self.switches.weights_loading_on = self.switches.weights_loading_on, None
         held: dict[str, Tensor | None] = dict.fromkeys(self._buffers) if device else {}
-        if (expected := incoming.pop("_extra_state", None)) is not None and not expected:
+        if (expected := incoming.pop(FLAG, None)) is not None and not expected:
             incoming = {name: tensor for name, tensor in incoming.items() if name not in CHOSEN}
             held |= dict.fromkeys(CHOSEN)
         elif expected and device and incoming.keys().isdisjoint(CHOSEN):  # without weights, it is one file of several

@@ -256,6 +256,7 @@ def test_chosen_scales_are_used_saved_and_let_go():
     other = tq.prepare(nn.Linear(WIDTH, 4, bias=False).to(DEVICE), "w4a8")
     other.load_state_dict(layer.state_dict())
     assert torch.equal(other(x), layer(x))
+    other.load_state_dict({key: x for key, x in other.state_dict().items() if "_extra_state" in key}, strict=False)
     other.load_state_dict(unquantized)
     assert torch.equal(other(x), before)
     with pytest.raises(RuntimeError, match=r"must have shape \(1, 4, 2, 2\)"):

@@ -64,6 +64,17 @@ def has_matrix(module: nn.Module) -> bool:
     return any(len(shape_of(parameter)) > 1 for parameter in module.parameters(recurse=False))
 
 
+def _is_captured(module: nn.Module) -> bool:
+    """By `make_graphed_callables`, or by Megatron, through Transformer Engine or on its own."""
+    if "make_graphed_forward" in getattr(vars(module).get("forward"), "__qualname__", ""):
+        return True
+    if not is_from(module, "megatron"):
+        return False
+    runners = (runner for manager in module.children() for runner in vars(manager).get("cudagraph_runners", ()))
+    lists = (getattr(module, name, None) for name in ("te_cuda_graphs", "cuda_graphs"))  # the second in 0.16
+    return any(lists) or any(runner.fwd_graph is not None for runner in runners)
+
+
 def bypass(place: Place) -> str | None:
     """Why quantizers on this module would never run, and the remedy."""
     for around in (place, *place.ancestors()):
@@ -74,7 +85,7 @@ def bypass(place: Place) -> str | None:
             return _OP_FUSER
         if getattr(offload_hook(around.module), "place_submodules", False):
             return "accelerate brings in its weights with a whole block's; dispatch without preload_module_classes"
-        if "make_graphed_forward" in getattr(vars(around.module).get("forward"), "__qualname__", ""):
+        if _is_captured(around.module):
             return "a CUDA graph of it was captured unquantized; prepare the model before that"
     if place.leaf == "dt_proj" and is_from(place.parent and place.parent.module, "transformers"):
         return "Mamba's mixer reads its weight directly; use another model"

@@ -15,7 +15,7 @@ from te_quant.errors import QuantizationError
 from te_quant.formats.reference import Matrices
 from te_quant.numerics import measure, straight_through
 from te_quant.patches.swap import Override, Swap
-from te_quant.quantizer import Quantizers, Site, identity_of
+from te_quant.quantizer import FLAG, Quantizers, Site, identity_of
 from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modules
 from te_quant.weights import wait_for_weights, weight_access
 from te_quant.weights.offload import forward_name, refuse_gradients
@@ -189,7 +189,7 @@ class Layer(Site):
         if switches.path is None:
             raise QuantizationError(
                 f"{self.name}: {type(self.module).__name__} ran without reaching its quantized GEMM; "
-                "build it from the standard layers, or skip it."
+                "build it from the standard layers, prepare it before anything wraps its forward, or skip it."
             )
         return result
 
@@ -217,13 +217,15 @@ class Layer(Site):
         if CHILD not in self.module._modules:
             self.module.add_module(CHILD, nn.ModuleDict() if self.place.gemm else self.quantizers)
             self.plain = self.override(self.module, forward_name(self.module), self.forward)
+            own = self.module._parameters
+            weight = own.get("weight", next((x for x in own.values() if x is not None and x.dim() > 1), None))
+            if weight is not None and weight.requires_grad:
+                self._tripwire = weight.register_hook(self._bypassed)
         if self.place.gemm:
             self.module._modules[CHILD][self.place.gemm] = self.quantizers
         # Before 0.19.1, ZeRO-3 sets an attribute on every module's parameters, which a plain dict does not allow.
         self.quantizers._parameters = self.module._modules[CHILD]._parameters = OrderedDict()
         self._load_hook = self.source().register_load_state_dict_pre_hook(self._before_load)
-        weight = self.module._parameters.get("weight")
-        self._tripwire = weight.register_hook(self._bypassed) if weight is not None and weight.requires_grad else None
 
     def _bypassed(self, grad: Tensor | None) -> None:
         """Called if the weight gets a gradient before the layer has ever run. Idle experts are given zeros."""
@@ -237,7 +239,7 @@ class Layer(Site):
         """A checkpoint may come file by file, the scales before their weights. A key that repeats begins another."""
         weights = {name for name, _ in module.named_parameters() if prefix + name in state_dict}
         names = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)}
-        arriving = weights | {name for name in names if CHILD in name.split(".")}
+        arriving = weights | {name for name in names if CHILD in name.split(".") and not name.endswith(FLAG)}
         if not arriving.isdisjoint(self._loaded):
             self._loaded = set()
         if weights:

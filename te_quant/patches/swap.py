@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import cache, wraps
+from types import MethodType
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -79,13 +80,15 @@ class Override:
 
     def __init__(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
         self.owner, self.name, self.replacement = owner, name, replacement
-        self.previous = vars(owner).get(name)
+        self.previous: Any = vars(owner).get(name)
+        # A method that was only bound to the object, as by accelerate, is looked up anew, so that swaps reach it.
+        self.method = name if self.previous is None else _name_in_class(owner, self.previous)
         vars(owner)[name] = replacement
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.previous is not None:
+        if self.method is None:
             return self.previous(*args, **kwargs)
-        return getattr(type(self.owner), self.name)(self.owner, *args, **kwargs)
+        return getattr(type(self.owner), self.method)(self.owner, *args, **kwargs)
 
     def undo(self) -> None:
         """Whatever has wrapped the replacement since stays, and keeps calling it."""
@@ -95,3 +98,9 @@ class Override:
             del vars(self.owner)[self.name]
         else:
             vars(self.owner)[self.name] = self.previous
+
+
+def _name_in_class(owner: Any, function: Any) -> str | None:
+    is_bound = isinstance(function, MethodType) and function.__self__ is owner
+    name = getattr(function, "__name__", "")
+    return name if is_bound and function.__func__ is getattr(type(owner), name, None) else None

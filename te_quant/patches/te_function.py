@@ -7,7 +7,7 @@ dgrad GEMMs are handed the quantized weight. That is the straight-through estima
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,13 @@ from te_quant.patches.te_releases import FUNCTIONS, Layout, Name, layout
 from te_quant.quantizer import Quantizers
 
 
+class ForModule(NamedTuple):
+    """A patch's value, which counts only inside TE's own `forward` of this module."""
+
+    module: Any
+    value: Any
+
+
 def refuse_fp8_autocast(te: Layout, quantizers: Quantizers) -> None:
     if te.in_fp8_autocast():
         raise QuantizationError(
@@ -32,11 +39,13 @@ def refuse_fp8_autocast(te: Layout, quantizers: Quantizers) -> None:
 def patch_of(function: str, direct: Callable[..., Any] | None = None) -> Swap[Any]:
     """A swap of the TE function of this name, whose value is the `Quantizers` of its GEMM, or an MLP's pair.
 
+    `ForModule` keeps that value from other layers, such as an adapter that a subclass's forward pass calls.
     `direct(te, quantizers, module, ...)` may run the module's whole forward pass instead, or return None.
     """
     te = layout(function)
+    operands = _operand_swap(te.gemms[0])
     swap: Swap[Any] = Swap(
-        (te.namespace, function, lambda original, _: _quantized_function(te, swap, original)),
+        (te.namespace, function, lambda original, _: _quantized_function(te, swap, operands, original)),
         (te.module_class, "forward", partial(_quantized_forward, te, direct)),
     )
     return swap
@@ -46,12 +55,20 @@ def _quantized_forward(te: Layout, direct: Callable[..., Any] | None, original: 
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # TE would call a custom op, and not its function
             return torch.compiler.disable(forward)(module, *args, **kwargs)
-        if (quantizers := current.value) is None:
+        quantizers = entered = current.value
+        if isinstance(entered, ForModule):
+            quantizers = entered.value if entered.module is module else None
+        if quantizers is None:
             return original(module, *args, **kwargs)
         if direct is not None and (result := direct(te, quantizers, module, *args, **kwargs)) is not None:
             return result
+        current.value = quantizers
+        try:
+            result = original(module, *args, **kwargs)
+        finally:
+            current.value = entered
         # Not inside the function, because a row-parallel layer adds its bias after that.
-        result, last = original(module, *args, **kwargs), quantizers[-1] if te.activation else quantizers
+        last = quantizers[-1] if te.activation else quantizers
         if "output" not in last.formats:
             return result
         if isinstance(result, Tensor):
@@ -74,11 +91,9 @@ def _operand_swap(gemm: Name) -> Swap[Any]:
     return Swap(*((*name, wrap) for name, wrap in targets.items()))
 
 
-def _quantized_function(te: Layout, swap: Swap[Any], original: Any) -> type:
-    operands = _operand_swap(te.gemms[0])
-
+def _quantized_function(te: Layout, swap: Swap[Any], operands: Swap[Any], original: Any) -> type:
     def forward(ctx: Any, *args: Any) -> Any:
-        if (value := swap.current.value) is None:
+        if (value := swap.current.value) is None or isinstance(value, ForModule):
             with operands(None):  # this may be a recomputation inside a quantized layer's backward pass
                 return original.forward(ctx, *args)
         every = value if te.activation else [value]

@@ -59,8 +59,7 @@ class TEGroupedLinear(TELinear):
         sets_a_scale = watched or (format is not None and format.has_tensor_scale and not format.calibrated)
         if sets_a_scale and isinstance(m_splits, Tensor) and m_splits.device == inp.device:
             inp = without_padding(inp, m_splits)
-        with grouped_linear(self.quantizers):
-            return self.plain(inp, m_splits, *args, **kwargs)
+        return super().run(inp, m_splits, *args, **kwargs)
 
 
 @cache

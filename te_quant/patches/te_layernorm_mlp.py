@@ -7,7 +7,7 @@ from torch import Tensor
 
 from te_quant.errors import QuantizationError
 from te_quant.patches.swap import once
-from te_quant.patches.te_function import patch_of
+from te_quant.patches.te_function import ForModule, patch_of
 from te_quant.patches.te_layernorm_linear import TELayerNormLinear
 from te_quant.quantizer import Quantizers
 
@@ -48,5 +48,5 @@ class TELayerNormMLP(TELayerNormLinear):
         return _HIDDEN_OUTPUT if self.place.gemm == "fc1" and "output" in self.quantizers.formats else super().refusal()
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        with layernorm_mlp(self.sibling("fc1"), self.sibling("fc2")):
+        with _patch()(ForModule(self.module, (self.sibling("fc1"), self.sibling("fc2")))):
             return self.plain(*args, **kwargs)

@@ -8,7 +8,7 @@ import torch
 from te_quant.patches.dense_function import dense_forward
 from te_quant.patches.layer import ParallelLayer
 from te_quant.patches.swap import once
-from te_quant.patches.te_function import patch_of
+from te_quant.patches.te_function import ForModule, patch_of
 from te_quant.patches.te_releases import has_fp8_classes
 from te_quant.quantizer import Quantizers
 
@@ -48,5 +48,5 @@ class TELinear(ParallelLayer):
         return None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        with self.patch()(self.quantizers):
+        with self.patch()(ForModule(self.module, self.quantizers)):
             return self.plain(*args, **kwargs)

@@ -1,6 +1,9 @@
 """Megatron's options under which a layer's weight is multiplied where no patch can reach."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec, build_module
@@ -40,4 +43,29 @@ def test_absorbed_mla_is_refused():
     chunks = build("mla")
     chunks[0].config.cache_mla_latents = True
     with pytest.raises(tq.QuantizationError, match=r"layers\.0\.self_attention\.linear_kv_up_proj: absorbed MLA"):
+        tq.prepare(chunks, "nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "message"),
+    [("moe", "moe_megakernel_backend", "the MoE megakernel"), ("mla", "use_fused_mla_q_uproj", "the fused MLA")],
+)
+def test_options_that_read_weights_directly_are_refused(kind, option, message):
+    chunks = build(kind)
+    for module in chunks[0].modules():  # experts have a copy of the config
+        setattr(getattr(module, "config", module), option, True)
+    with pytest.raises(tq.QuantizationError, match=rf"layers\.0\..*: {message}"):
+        tq.prepare(chunks, "nvfp4")
+
+
+@pytest.mark.parametrize("place", ["te_cuda_graphs", "cuda_graphs", "cudagraph_manager"])
+def test_a_layer_that_megatron_has_captured_is_refused(place):
+    """Capturing takes a GPU, so this leaves on the layer what Megatron does."""
+    chunks, held = build("dense"), []
+    manager = torch.nn.Module()
+    manager.cudagraph_runners = held
+    setattr(chunks[0].decoder.layers[0], place, manager if place == "cudagraph_manager" else held)
+    tq.remove(tq.prepare(chunks, "nvfp4"))
+    held.append(SimpleNamespace(fwd_graph=object()))
+    with pytest.raises(tq.QuantizationError, match=r"layers\.0\..*CUDA graph of it was captured unquantized"):
         tq.prepare(chunks, "nvfp4")

@@ -1,7 +1,8 @@
 import pytest
 import transformer_engine
 
-from te_quant import QuantizationError, diagnosis
+from te_quant import diagnosis
+from te_quant.cli import main
 from te_quant.cli.doctor import doctor
 from te_quant.patches import te_pass
 
@@ -24,5 +25,6 @@ def test_it_passes_on_this_release(capsys):
 )
 def test_it_notices_a_fault(owner, name, replacement, failing, monkeypatch):
     monkeypatch.setattr(owner, name, replacement)
-    with pytest.raises(QuantizationError, match=f"failed for {failing}"):
-        doctor()
+    monkeypatch.setattr("sys.argv", ["te-quant", "doctor"])
+    with pytest.raises(SystemExit, match=f"^error: .*failed for {failing}"):  # which exits with 1
+        main()

@@ -132,6 +132,15 @@ def test_frozen_weights_and_inputs_without_grad(frozen):
     mlp.run_and_check()
 
 
+def test_the_first_microbatch_overwrites_main_grad():
+    mlp = Mlp("mxfp4", fused=True)
+    for name in ("fc1_weight", "fc2_weight"):
+        mlp.tensors[name].main_grad.fill_(1)
+    y = mlp(is_first_microbatch=True)
+    y.backward(mlp.dy.clone())
+    mlp.check(y)
+
+
 @pytest.mark.parametrize("how", RECOMPUTE)
 def test_full_recomputation(how):
     mlp = Mlp("nvfp4", "relu")

@@ -3,6 +3,7 @@
 import copy
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -129,6 +130,44 @@ def test_a_subclass_that_never_calls_te_is_caught():
 
     with pytest.raises(tq.QuantizationError, match="without reaching its quantized GEMM"):
         tq.quantize(Shortcut(32, 32), "mxfp4")(torch.ones(2, 32, device=DEVICE))
+
+
+def test_a_skipped_adapter_inside_a_layer_is_neither_quantized_nor_observed():
+    class Adapted(te.Linear):
+        def forward(self, x):
+            self.side = self.adapter(100 * x)
+            return super().forward(x) + self.side
+
+    layer, x = Adapted(32, 32), torch.randn(8, 32, device=DEVICE)
+    layer.adapter = te.Linear(32, 32)
+    unquantized, side = layer(x), layer.side
+    tq.quantize(layer, tq.Recipe.preset("fp8", skip=["adapter"]), lambda layer: layer(x))
+    assert not torch.equal(layer(x), unquantized)
+    assert torch.equal(layer.side, side)
+    assert layer.te_quant.extent("input").max() == x.abs().max()
+
+
+@kinds
+def test_a_forward_that_was_bound_before_is_reached_and_a_wrapped_one_is_refused(kind):
+    case, recipe = Case(kind), tq.Recipe(outputs="mxfp4")
+    unquantized, forward = case(), case.module.forward
+    case.module.forward = forward  # as accelerate's hooks hold it
+    tq.quantize(case.module, recipe)
+    assert torch.equal(case(), tq.fake_quantize(unquantized, "mxfp4"))
+    tq.remove(case.module).forward = lambda *args: forward(*args)
+    with pytest.raises(tq.QuantizationError, match="before anything wraps its forward"):
+        tq.quantize(case.module, recipe, lambda _: case())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [te.LayerNormMLP, lambda *sizes: te.GroupedLinear(2, *sizes), partial(te.Linear, parameters_split=("q", "k"))],
+    ids=["mlp", "grouped", "split"],
+)
+def test_a_weight_that_is_trained_without_its_layer_is_caught(build):
+    weight = next(x for x in tq.quantize(build(32, 32), "mxfp4").parameters() if x.dim() == 2)
+    with pytest.raises(tq.QuantizationError, match="reads its weight without calling it"):
+        weight.sum().backward()
 
 
 def test_an_unknown_signature_is_refused(monkeypatch):

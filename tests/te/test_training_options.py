@@ -34,6 +34,19 @@ def stack(dtype=torch.float32, **options):
     return model
 
 
+class Experts(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.grouped = te.GroupedLinear(2, 64, 64, **options)
+
+    def forward(self, x):
+        return self.grouped(x, [20, len(x) - 20])
+
+
+def every_type(dtype=torch.float32, **options):
+    return stack(dtype, **options).append(Experts(params_dtype=dtype, **options))
+
+
 def sample(dtype=torch.float32):
     return torch.randn(32, 64, device=DEVICE).to(dtype).requires_grad_()
 
@@ -59,6 +72,18 @@ def test_a_weight_shared_by_two_layers_gets_both_gradients(fused, dtype):
     case.check(y, passes=2)
 
 
+@both_paths
+@pytest.mark.parametrize("kind", ["norm", "grouped"])
+def test_layers_of_the_other_types_can_share_their_parameters(kind, dtype):
+    case, other = Case(kind, dtype), Case(kind, dtype)
+    other.module._parameters.update(case.module._parameters)
+    case.recipe = tq.Recipe.preset("mxfp4")
+    with tq.reuse_weights(tq.quantize(torch.nn.ModuleList([case.module, other.module]), case.recipe)):
+        y = case()
+        (y + other(case.x)).backward(case.dy.clone())
+    case.check(y, passes=2)
+
+
 def test_a_quantized_and_an_unquantized_model_run_in_two_threads(monkeypatch):
     if GPU:  # all threads share TE's one cuBLAS workspace
         tex, lock = grouped_linear.tex, threading.Lock()
@@ -68,7 +93,7 @@ def test_a_quantized_and_an_unquantized_model_run_in_two_threads(monkeypatch):
                 return gemm(*args, **kwargs)
 
         monkeypatch.setattr(tex, "generic_gemm", one_at_a_time)
-    plain, x, before = stack(), sample(), snapshot()
+    plain, x, before = every_type(), sample(), snapshot()
     models = plain, tq.quantize(copy.deepcopy(plain), "mxfp4")
     expected, found, together = [results(model, x) for model in models], [[], []], threading.Barrier(2)
 
@@ -98,7 +123,7 @@ def test_reuse_weights_leaves_te_as_it_was_after_an_exception():
     "change", [copy.deepcopy, torch.nn.Module.half, lambda model: model.cpu().to(DEVICE, torch.bfloat16)]
 )
 def test_a_prepared_model_can_be_copied_cast_and_moved(change):
-    plain, x = stack(), sample()
+    plain, x = every_type(), sample()
     model = tq.quantize(copy.deepcopy(plain), "nvfp4", lambda model: model(x))
     scales = {key: value.clone() for key, value in model.state_dict().items() if "te_quant" in key}
     model, expected = change(model), tq.prepare(change(plain), "nvfp4")
@@ -109,8 +134,8 @@ def test_a_prepared_model_can_be_copied_cast_and_moved(change):
 
 def test_a_model_can_be_prepared_on_the_meta_device():
     x = sample()
-    source = tq.quantize(stack(), "nvfp4", lambda model: model(x))
-    model = tq.prepare(stack(device="meta"), "nvfp4").to_empty(device=DEVICE)
+    source = tq.quantize(every_type(), "nvfp4", lambda model: model(x))
+    model = tq.prepare(every_type(device="meta"), "nvfp4").to_empty(device=DEVICE)
     model.load_state_dict(source.state_dict())
     torch.testing.assert_close(results(model, x), results(source, x), rtol=0, atol=0)
 
@@ -127,7 +152,7 @@ def dynamo(monkeypatch):
 @both_paths
 @pytest.mark.parametrize("reuse", [False, True])
 def test_torch_compile_around_the_model(reuse, dtype, dynamo):
-    model, x, graphs = tq.quantize(stack(dtype).append(torch.nn.ReLU()), "mxfp4"), sample(dtype), []
+    model, x, graphs = tq.quantize(every_type(dtype).append(torch.nn.ReLU()), "mxfp4"), sample(dtype), []
     compiled = torch.compile(lambda x: model(x * 2), backend=lambda graph, _: graphs.append(graph) or graph)
     for _ in range(2):
         with tq.reuse_weights(model) if reuse else nullcontext():
