@@ -32,21 +32,21 @@ def read_dataset(
 ) -> str:
     """All of the text, or its first `characters`. Conversations take the tokenizer's chat template, if it has one.
 
-    A text file's `empty_lines` are part of what a model is trained or scored on, and of no use to calibration.
+    `empty_lines` are part of what a model is trained or scored on, and of no use to calibration.
     """
     path, name = user_path(dataset), str(dataset).partition(":")[0]
     is_name = _HUB_NAME.fullmatch(name) and not name.lower().endswith(_JSON_LINES + _OTHER_FILES)
     if path.suffix.lower() in _UNREAD_FILES:
         raise QuantizationError(f"{path} is not plain text; put it in a folder of its own, and name the folder.")
     is_file = path.is_file() or not (is_name or user_path(name).is_dir())
-    if is_file and path.suffix.lower() not in _JSON_LINES:
-        texts, separator = (line.removesuffix("\n") + "\n" for line in _lines(path) if empty_lines or line.strip()), ""
+    if is_file and not path.name.lower().removesuffix(".txt").endswith(_JSON_LINES):  # Notepad adds ".txt"
+        texts, separator = (line.removesuffix("\n") + "\n" for line in _lines(path)), ""
     else:
         records = _json_lines(path) if is_file else _rows(str(dataset))
         texts = (_text(record, where, tokenizer) for where, record in records)
         separator = " " if name == "ptb-new" else "\n\n"
     kept, size = [], -len(separator)
-    for text in texts:
+    for text in texts if empty_lines else filter(str.strip, texts):
         if characters is None or size < characters:
             kept.append(text)
             size += len(separator) + len(text)
@@ -116,7 +116,7 @@ def _text(record: object, where: str, tokenizer: Any) -> str:
         raise QuantizationError(f'{where} needs a string under "text", or a list under "messages"; {found}.')
     if half := re.search("[\ud800-\udfff]", text):
         raise QuantizationError(f"{where} holds {half[0]!a}, which is half of a character; remove it.")
-    return text.replace("\r\n", "\n")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
 def _conversation(messages: Any, where: str, tokenizer: Any) -> str:

@@ -16,7 +16,9 @@ TOKENS = [index % 96 for index in range(2800)]
 JSON_LINES = [json.dumps({"text": line, "id": 1}) for line in LINES]
 
 
-@pytest.mark.parametrize(("name", "lines"), [("data.txt", LINES), ("DATA.JSONL", JSON_LINES)])
+@pytest.mark.parametrize(
+    ("name", "lines"), [("data.txt", LINES), ("DATA.JSONL", JSON_LINES), ("data.jsonl.txt", JSON_LINES)]
+)
 def test_files_as_windows_saves_them_and_with_blank_lines(name, lines, tmp_path):
     (clean := tmp_path / f"clean-{name}").write_text("\n".join(lines) + "\n")
     (messy := tmp_path / name).write_bytes("\r\n\r\n \t\r\n".join(["", *lines]).encode("utf-8-sig"))
@@ -78,6 +80,12 @@ def test_a_compressed_file_is_read_through_its_folder(tmp_path):
     with pytest.raises(QuantizationError, match="name the folder"):
         read_dataset(path)
     assert read_dataset(tmp_path) == "\n\n".join(LINES)
+
+
+def test_a_text_in_a_folder_loses_its_byte_order_mark_and_blank_lines(tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "data.txt").write_bytes("\r\n\r\n".join(LINES).encode("utf-8-sig"))
+    assert read_dataset(tmp_path, empty_lines=False) == "\n\n".join(LINES)
 
 
 def test_too_little_data_and_none(tmp_path):

@@ -10,11 +10,12 @@ from safetensors.torch import load_file, save_file
 
 import te_quant as tq
 from te_quant import QuantizationError, Recipe
-from te_quant.huggingface import layerwise, samples
+from te_quant.huggingface import layerwise, parts, samples
 from te_quant.huggingface.layerwise import quantize_checkpoint
 from te_quant.methods import GPTQ, Percentile
-from tests.support.language_models import tiny
+from tests.support.language_models import logits, tiny
 from tests.support.machine import DEVICE, GPU
+from tests.support.placed import assert_same_tensors
 
 SAMPLES = torch.randint(96, (6, 48), generator=torch.Generator().manual_seed(0))
 INT4 = Recipe.preset("w4a16", group_size=32)
@@ -298,3 +299,50 @@ def test_too_few_tokens_are_a_reported_retry_and_infinity_is_an_error(tmp_path):
         with pytest.raises(QuantizationError, match=r"model\.layers\.1\.mlp\.down_proj: .*NaN or infinity"):
             quantize_checkpoint(source, INT4, tmp_path / ("out" if method == "max" else "new"), SAMPLES, method=method)
     assert files(tmp_path / "out") == earlier
+
+
+def change_config(source, **changes):
+    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "format", "key"),
+    [(INT4, "compressed-tensors", "ignore"), (INT4, "gptq", "dynamic"), ("nvfp4a16", "modelopt", "ignore")],
+)
+def test_layers_for_multi_token_prediction_are_carried_over_unquantized(recipe, format, key, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "_CARRIED_SHARD", 50_000)
+    source = save("qwen2_moe", tmp_path / "source")
+    in_memory(source, recipe, tmp_path / "theirs", format=format)
+    extra = {name.replace(".1.", ".2.", 1): x for name, x in tensors(source).items() if "layers.1." in name}
+    extra["mtp.fc.weight"] = torch.randn(64, 128)
+    change_weights(source, lambda weights: weights.update(extra))
+    with pytest.raises(QuantizationError, match=r"layers\.2\..* has no place"):
+        quantize_checkpoint(source, recipe, tmp_path / "ours", format=format)
+    change_config(source, num_nextn_predict_layers=1)
+    quantize_checkpoint(source, recipe, tmp_path / "ours", format=format)
+    assert_same_tensors(tensors(tmp_path / "ours"), tensors(tmp_path / "theirs") | extra)
+    assert len(list((tmp_path / "ours").glob("*prediction*"))) > 2
+    left_out = str(json.loads((tmp_path / "ours/config.json").read_text())["quantization_config"][key]).replace(
+        "\\", ""
+    )
+    assert all(name in left_out for name in ("mtp.fc", "layers.2.self_attn.q_proj", "layers.2.mlp.experts"))
+    assert torch.equal(*(logits(tq.load(tmp_path / name, device=DEVICE)) for name in ("ours", "theirs")))
+
+
+def test_weights_that_overflow_the_configs_type_are_an_error(tmp_path):
+    source = save("llama", tmp_path / "source")
+    change_weights(source, lambda weights: weights["model.norm.weight"].fill_(1e5))
+    change_config(source, dtype="float16")
+    with pytest.raises(QuantizationError, match=r"model\.norm\.weight overflows the model's float16"):
+        quantize_checkpoint(source, INT4, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("damaged", ["0/1", "export/model-layer-000.safetensors"])
+def test_a_damaged_run_names_its_file_and_the_remedy(damaged, tmp_path):
+    run = save("llama", tmp_path / "source"), "fp8", tmp_path / "out", SAMPLES
+    with pytest.raises(KeyboardInterrupt):
+        quantize_checkpoint(*run, progress=stop_after_one_layer)
+    (tmp_path / ".out.te-quant-run" / damaged).write_bytes(b"")
+    with pytest.raises(QuantizationError, match=f"{damaged} is missing or damaged; delete .*te-quant-run"):
+        quantize_checkpoint(*run)

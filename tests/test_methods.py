@@ -248,6 +248,8 @@ def test_the_default_percentile_keeps_values_that_make_up_the_activation():
     assert held_range(Percentile(99.999), x, format) < 5
     limit = held_range("percentile", x, format)
     assert 0.005 < relative_error(x.clamp(-limit, limit), x) ** 2 < 0.012
+    x[0, 0] = 3.4e38
+    assert 3e38 < held_range("percentile", x, format) < float("inf")
 
 
 @pytest.mark.parametrize(

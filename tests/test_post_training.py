@@ -20,7 +20,7 @@ from tests.support.launch import environment, run
 from tests.support.machine import DEVICE, GPU
 from tests.test_cli import here
 from tests.test_eval import figures
-from tests.test_layerwise import INT4, assert_same_export, change_weights, files, save, tensors
+from tests.test_layerwise import GEMMA3, INT4, assert_same_export, change_weights, files, save, tensors
 
 TOKENS = torch.arange(600) ** 2 % 89
 
@@ -191,3 +191,18 @@ def test_peak_memory_stays_flat_with_ten_times_the_layers(tmp_path):
     output = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout
     few, _, most = (1024 * int(peak) for peak in re.findall(r"peak (\d+)", output))
     assert most - few < (tmp_path / "many" / "model.safetensors").stat().st_size / 5
+
+
+def test_gptq_skips_a_vision_tower_that_is_larger_than_the_language_model(tmp_path):
+    source, *data, _, _ = arguments("llama", tmp_path)
+    vision = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+    config = transformers.Gemma3Config(
+        text_config=GEMMA3 | {"max_position_embeddings": 64}, vision_config=vision | {"image_size": 32, "patch_size": 8}
+    )
+    transformers.Gemma3ForConditionalGeneration(config).bfloat16().save_pretrained(source)
+    command = "gptq", "--model", source, *data, "--nsamples", 4, "--wbits", 4, "--save", tmp_path / "out"
+    with pytest.raises(QuantizationError, match=r"vision_tower.*or skip this layer"):
+        here(*command)
+    assert "Layer 2/2 done" in here(*command, "--skip", "*vision*", "--safetensors")
+    packed = [key for key in tensors(tmp_path / "out") if key.endswith("qweight")]
+    assert len(packed) == 14 and all("language_model" in key for key in packed)

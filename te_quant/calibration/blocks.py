@@ -58,8 +58,9 @@ class Block:
 
 
 def decoder_layers(model: nn.Module) -> Sequence[nn.Module]:
-    """The list of modules that holds the most parameters, if there is one."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    """The list of modules that holds the most parameters, if there is one. A vision tower does not count."""
+    text = next((module for name, module in model.named_modules() if name.endswith("language_model")), model)
+    lists = [module for module in text.modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=_size, default=()))
 
 

@@ -44,7 +44,7 @@ class Histograms(Watcher):
         ]
         counts = self._counts[rows].sum(0).double()
         bits = torch.arange(_BINS // 2 + 1, device="cpu").clamp_(max=_BINS // 2 - 1).int() << _DROPPED_BITS
-        edges = bits.view(torch.float32)
+        edges = bits.view(torch.float32).nan_to_num()
         middles = edges[:-1].lerp(edges[1:], 0.5)
         if isinstance(method, Percentile):
             sizes = counts.view(2, -1).sum(0)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from te_quant.cli.options import DATASET, SEQ_LEN, Device, MaxMemory, TrustRemoteCode
+from te_quant.cli.options import DATASET, SEQ_LEN, Device, MaxMemory, Skip, TrustRemoteCode
 from te_quant.cli.quantize import layer_by_layer, parse_size
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.formats import Format
@@ -28,6 +28,7 @@ def gptq(
     act_order: Annotated[bool, Option("--act-order", help="Round the loudest inputs' columns first.")] = False,
     true_sequential: Annotated[bool, Option("--true-sequential", help="Quantize a layer's GEMMs in turn.")] = False,
     seq_len: Annotated[int | None, Option(min=1, show_default=f"{SEQ_LEN}, or the model's most")] = None,
+    skip: Skip = None,
     device: Device = None,
     max_memory: MaxMemory = None,
     trust_remote_code: TrustRemoteCode = False,
@@ -39,7 +40,9 @@ def gptq(
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise QuantizationError("this command takes one process; under torchrun, use te-quant quantize.")
     size = None if groupsize == -1 else groupsize
-    recipe = Recipe(weights=Format(f"int{wbits}", "group" if size else "row", size, symmetric=sym))
+    recipe = Recipe(
+        weights=Format(f"int{wbits}", "group" if size else "row", size, symmetric=sym), skip=tuple(skip or ())
+    )
     method = GPTQ(percdamp, act_order, true_sequential, positive_zero_points=True)
     format, limit = "gptq-triton-safetensors" if safetensors else "gptq-triton", parse_size(max_memory)
 

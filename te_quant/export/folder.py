@@ -127,7 +127,7 @@ def _copy_companions(source: Source, draft: Path) -> None:
     if source.tokenizer is not None:
         source.tokenizer.save_pretrained(draft)
     if folder is not None and not any(any(draft.glob(pattern)) for pattern in _TOKENIZER):
-        warnings.warn(f"{folder} has no tokenizer, so the export has none; pass one as source.", stacklevel=6)
+        warnings.warn(f"{folder} has no tokenizer, so the export has none; copy its files there.", stacklevel=6)
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:

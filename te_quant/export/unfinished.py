@@ -11,7 +11,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from te_quant.documents import read_json
@@ -95,7 +95,7 @@ class Unfinished:
             for leftover in set(folder.iterdir()) - kept:
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         for file in kept:
-            with safe_open(file, "pt", backend="pread"):  # raises if it is gone or cut short
+            with self._resuming_from(file), safe_open(file, "pt", backend="pread"):
                 pass
         size -= sum(file.stat().st_size for file in self.folder.rglob("*"))
         if size > (free := shutil.disk_usage(self.folder).free):
@@ -144,8 +144,15 @@ class Unfinished:
     def restore(self, states: list[Tensor]) -> None:
         """Replace the first layer's inputs by the last finished layer's outputs."""
         for batch in range(len(states)) if self._records else ():
-            saved = load_tensors(self.folder / str(self.finished - 1) / str(batch), states[batch].device)
-            states[batch] = saved["state"]
+            with self._resuming_from(file := self.folder / str(self.finished - 1) / str(batch)):
+                states[batch] = load_tensors(file, states[batch].device)["state"]
+
+    @contextmanager
+    def _resuming_from(self, file: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise QuantizationError(f"{file} is missing or damaged; delete {self.folder} to start again.") from error
 
     def publish(self) -> None:
         files = {name: sizes for record in self._records for name, sizes in record["files"].items()} | self._files

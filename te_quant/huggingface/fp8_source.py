@@ -55,10 +55,13 @@ class PlainTensors:
             "cover; use the config files that were written with these weights."
         )
 
+    def is_fp8(self, key: str) -> bool:
+        return key in self._scales
+
     def read(self, key: str, experts: slice | None = None) -> Tensor:
         """A weight in FP8 comes as float32. `experts` are some of a stack."""
         tensor = self.checkpoint[key] if experts is None else self.checkpoint.rows(key, experts)
-        if key not in self._scales:
+        if not self.is_fp8(key):
             return tensor
         (height, width), (rows, columns) = self._block(key), tensor.shape[-2:]
         scale = restore_scale(self.checkpoint[self._scales[key]])

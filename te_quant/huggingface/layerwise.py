@@ -99,6 +99,8 @@ def quantize_checkpoint(
             # GPTQ-triton's loader wants every name of a state dict.
             run.write("rest", parts.entries(shell.outside, repeat_tied=format in gptq_triton.FILES))
             reports = parts.reports(shell.model, shell.outside)
+        for number, shard in enumerate(parts.carried_shards()):
+            run.write(f"prediction-{number:03d}", shard)
         if parts.layers_of(shell.outside):
             progress(Step(run.finished, len(sizes), reports))
         report = Report([*run.reports, *reports])
@@ -137,9 +139,9 @@ def _check_format(parts: Parts, format: str, method: Method) -> None:
     positive = isinstance(method, GPTQ) and method.positive_zero_points
     for key, layer in parts.layers.items() if format in gptq_triton.FILES else ():
         if not (layer.quantizers.formats["weight"].symmetric or (positive and key not in parts.shell.outside)):
+            remedy = "skip this layer" if key in parts.shell.outside else "GPTQ(positive_zero_points=True)"
             raise QuantizationError(
-                f"{layer.name}: GPTQ v1 cannot hold a zero point of 0; use symmetric weights, or in decoder layers "
-                "GPTQ(positive_zero_points=True)."
+                f"{layer.name}: GPTQ v1 cannot hold a zero point of 0; use symmetric weights, or {remedy}."
             )
 
 

@@ -18,6 +18,7 @@ from te_quant.formats.reference import extent_for
 from te_quant.hardware import usable_device
 from te_quant.huggingface.kv_cache import QuantizedCache
 from te_quant.huggingface.names import Matrix, Names, each_expert, matrices
+from te_quant.huggingface.prediction_layers import is_for_prediction
 from te_quant.packed import PackedWeight
 from te_quant.packed_layers import PackedGemm, Piece, forbid_save_pretrained, install
 from te_quant.quantizer import Quantizers
@@ -182,6 +183,7 @@ def _require_complete(checkpoint: Checkpoint, report: dict[str, Any]) -> None:
     problems = {key: f"has shape {list(found)}, not {list(wanted)}" for key, found, wanted in report["mismatched_keys"]}
     problems |= dict.fromkeys(sorted(report["missing_keys"]), "is missing")
     unexpected = [key for key in sorted(report["unexpected_keys"]) if not key.endswith(_FORMER_BUFFERS)]
+    unexpected = [key for key in unexpected if not is_for_prediction(key, checkpoint.config)]
     problems |= dict.fromkeys(unexpected, "has no place in the model")
     for key, problem in problems.items():
         raise QuantizationError(

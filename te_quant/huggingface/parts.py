@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from torch import nn
 
 from te_quant.calibration.mse import choose_weight_scales
-from te_quant.export.source import Entry, Quantized, Source, encode_weight, extent_of, with_any_scales
+from te_quant.export.source import Entry, Module, Quantized, Source, encode_weight, extent_of, with_any_scales
 from te_quant.formats.grids import ELEMENTS
 from te_quant.huggingface.names import Names, matrices
 from te_quant.huggingface.shell import Shell
@@ -20,6 +21,7 @@ from te_quant.reporting import LayerReport, build_report
 _ROUNDING_BYTES, _SOLVING_BYTES = 24, 48
 """Of float32 copies, for each element of the weight at hand."""
 _FACTORING_COPIES = 4
+_CARRIED_SHARD = 2**27
 
 
 def choose_without_data(layers: Sequence[Layer], method: Method) -> None:
@@ -36,6 +38,9 @@ class Parts:
         self.layers = {layer.name + ("" if layer.place.gemm else ".weight"): layer for layer in layers(shell.model)}
         with with_any_scales(self.layers.values()):
             outline = huggingface_source(shell.model).outline
+        shapes: dict[str, Any] = {key: shell.checkpoint.shape(key) for key in shell.carried}
+        carried = {key.removesuffix(".weight"): Module(shape) for key, shape in shapes.items() if len(shape) == 2}
+        outline = replace(outline, modules={**outline.modules, **carried})  # so that the config lists them as left out
         self.source = Source(outline, lambda: iter(()), shell.checkpoint.folder)
         quantized = (matrix for matrix in matrices(shell.model) if matrix.key in self.layers)
         self._pieces = {matrix.key: self._names.pieces(matrix) for matrix in quantized}
@@ -56,6 +61,16 @@ class Parts:
                 written.add(id(self.shell.slots[key]))
                 yield from self._names.tensors(key, self.shell.model.get_parameter_or_buffer(key)).items()
 
+    def carried_shards(self) -> Iterator[list[Entry]]:
+        """The tensors for multi-token prediction, unquantized. Such a layer can be as large as any other."""
+        shard: list[Entry] = []
+        size = 0
+        for key in self.shell.carried:
+            shard.append((key, tensor := self.shell.read_carried(key)))
+            if (size := size + tensor.nbytes) >= _CARRIED_SHARD or key == self.shell.carried[-1]:
+                yield shard
+                shard, size = [], 0
+
     def reports(self, module: nn.Module, keys: Collection[str]) -> list[LayerReport]:
         """Of these slots of the module. Their chosen scales are then let go, as they would add up over the layers."""
         prefix = f"{self.shell.name(module)}."
@@ -71,7 +86,8 @@ class Parts:
             self.shell.slots[key].numel() * ELEMENTS[layer.quantizers.formats["weight"].element].bits
             for key, layer in self.layers.items()
         )
-        return sum(sizes.values()) + sum(bits) // 8
+        carried = sum(prod(self.shell.checkpoint.shape(key)) for key in self.shell.carried)
+        return sum(sizes.values()) + sum(bits) // 8 + 2 * carried
 
     def working_bytes(self, keys: Collection[str], method: Method) -> int:
         """An estimate for quantizing these slots together, which grows in step with a stack's experts."""

@@ -80,6 +80,7 @@ def read_calibration(
     """`read_samples` with a checkpoint's tokenizer. The length defaults to the usual one, if the model allows that."""
     folder = locate(model, weights=False)
     config = read_config(folder)
+    config = text if isinstance(text := config.get("text_config"), dict) else config
     positions = config.get("max_position_embeddings") or config.get("n_positions")
     length = length or min(usual_length, positions if type(positions) is int and positions > 0 else usual_length)
     return read_samples(dataset, load_tokenizer(folder, trust_remote_code), count, length, seed)

@@ -20,6 +20,7 @@ from te_quant.export.detection import quantization_of
 from te_quant.hardware import return_freed_memory
 from te_quant.huggingface.fp8_source import PlainTensors
 from te_quant.huggingface.loading import PackedReader, empty_model, filled
+from te_quant.huggingface.prediction_layers import is_for_prediction
 from te_quant.packed_layers import install
 from te_quant.patches.fused_experts import FusedExperts
 from te_quant.patches.layer import layers
@@ -34,6 +35,7 @@ class Shell:
         stack: the decoder layers.
         slots: the empty parameters and stored buffers by name. Tied ones are one object.
         outside: the names of those that are in no decoder layer.
+        carried: the checkpoint's tensors for multi-token prediction, which have no slot.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Shell:
         self._compute_buffers()
         self.slots: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         self._names = {module: name for name, module in self.model.named_modules()}
+        self.carried: list[str] = []
         self._find_sources()
         self._tie_copies()
         self.stack = decoder_layers(self.model)
@@ -90,6 +93,8 @@ class Shell:
                 key, pattern = source, None
             if key in self.slots:
                 self._sources.setdefault(key, defaultdict(list))[pattern].append(source)
+            elif is_for_prediction(source, self.checkpoint.config):
+                self.carried.append(source)
 
     def _tie_copies(self) -> None:
         """Pickled checkpoints hold a tied weight twice. As in transformers, two that differ stay apart."""
@@ -127,7 +132,7 @@ class Shell:
         """A converter can make several slots' tensors from one. Experts lie in a stack, or each apart."""
         sources = self._sources[key]
         if None in sources:
-            return {key: self._plain.read(sources[None][0], experts)}
+            return {key: self._read_as(key, sources[None][0], experts)}
         converter: Any = deepcopy(self._converters[str(next(iter(sources)))])
         for pattern, names in sources.items():
             stacked = len(self.checkpoint.shape(names[0])) == 3
@@ -139,7 +144,20 @@ class Shell:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def _read_as(self, key: str, source: str, experts: slice | None) -> Tensor:
-        return self._plain.read(source, experts).to(self.slots[key].dtype)
+        stored = self._plain.read(source, experts)
+        tensor = stored.to(self.slots[key].dtype)
+        if tensor.dtype == torch.float16 != stored.dtype and (tensor.isinf() != stored.isinf()).any():
+            raise QuantizationError(
+                f"{self.checkpoint.file(source)}: {source} overflows the model's float16; set dtype in config.json to "
+                "that of the weights."
+            )
+        return tensor
+
+    def read_carried(self, key: str) -> Tensor:
+        """As it is stored, unless that is in FP8."""
+        tensor = self._plain.read(key)
+        self.checkpoint.release()
+        return tensor.to(self.model.config.dtype) if self._plain.is_fp8(key) else tensor
 
     def _place(self, tensors: dict[str, Tensor]) -> None:
         for key, tensor in tensors.items():

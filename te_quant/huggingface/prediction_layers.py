@@ -1,0 +1,14 @@
+"""Layers for multi-token prediction, which checkpoints hold beside a model and transformers does not load."""
+
+import re
+from typing import Any
+
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+
+def is_for_prediction(key: str, config: dict[str, Any]) -> bool:
+    """Of a tensor that has no place in the model. Such layers follow the decoder layers, or lie under "mtp"."""
+    text = config.get("text_config") or config
+    first, count = text.get("num_hidden_layers") or 0, text.get("num_nextn_predict_layers") or 0
+    layer = _LAYER.search(key)
+    return "mtp" in key.split(".") or (layer is not None and first <= int(layer[1]) < first + count)
