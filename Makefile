@@ -9,6 +9,9 @@ RELEASES := $(addprefix .venv/releases/, \
 TE_RELEASES := 1.9.0.post1 1.10.0 1.11.0 1.12.0 1.13.0 2.1.0 2.2.0 2.3.0 2.4.0 2.5.0 2.6.0.post1 2.7.0 2.8.0 2.9.0 \
 	2.10.0 2.11.0 2.12.0 2.13.0 2.14.1 2.15.0 2.16.1 2.17.1 2.18.0 2.19.0 2.20.2 2.21.0 2.22.0
 
+# The tests start many processes, each of which would otherwise compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu test-releases
 
 demo: .venv/demo-ready
