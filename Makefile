@@ -21,11 +21,11 @@ test: .venv/test-ready $(RELEASES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not all_releases"
 
-# Slow: the layer tests on every supported release of Transformer Engine.
+# Slow: the layer tests on every supported release of Transformer Engine, and the layouts on Megatron-Core 0.16 with 2.9.
 test-releases: .venv/test-ready $(addprefix .venv/releases/transformer-engine-, $(TE_RELEASES))
-	TE_RELEASES="$(TE_RELEASES)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 tests/test_suites.py::test_transformer_engine
+	TE_RELEASES="$(TE_RELEASES)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 tests/test_suites.py -k "transformer_engine or all_releases"
 
 # In the active environment, which must have Transformer Engine, Megatron-Core 0.21 and pytest. One card is enough.
 test-gpu:

@@ -20,8 +20,11 @@ def test_transformer_engine(release):
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize(
     "releases",
-    [(), ("transformer-engine-2.9.0",), ("transformer-engine-2.21.0", "megatron-core-0.21.0")],
-    ids=["megatron-0.16-local", "megatron-0.16-te-2.9", "megatron-0.21-te-2.21"],
+    [
+        pytest.param((), id="megatron-0.16-local"),
+        pytest.param(("transformer-engine-2.9.0",), id="megatron-0.16-te-2.9", marks=pytest.mark.all_releases),
+        pytest.param(("transformer-engine-2.21.0", "megatron-core-0.21.0"), id="megatron-0.21-te-2.21"),
+    ],
 )
 def test_parallel_layouts(releases, ranks):
     print(run([*PYTEST, "-x", "tests/ranks"], ranks, releases))

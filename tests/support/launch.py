@@ -42,6 +42,8 @@ def start(arguments, output, ranks=1, releases=(), folder=ROOT):
         options["stdout"] = output if rank in (0, ranks - 1) else subprocess.DEVNULL
         command = [sys.executable, *map(str, arguments)]
         processes.append(subprocess.Popen(command, cwd=folder, stderr=subprocess.STDOUT, process_group=0, **options))
+        if sys.platform == "linux" and not GPU:  # or gloo's many threads keep interrupting the other ranks
+            os.sched_setscheduler(processes[-1].pid, os.SCHED_BATCH, os.sched_param(0))
     return processes
 
 
