@@ -12,7 +12,7 @@ TE_RELEASES := 1.9.0.post1 1.10.0 1.11.0 1.12.0 1.13.0 2.1.0 2.2.0 2.3.0 2.4.0 2
 # The tests start many processes, each of which would otherwise compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-releases
+.PHONY: demo test test-gpu test-releases test-slow
 
 demo: .venv/demo-ready
 	$(BIN)/te-quant train
@@ -21,11 +21,15 @@ test: .venv/test-ready $(RELEASES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not all_releases"
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
-# Slow: the layer tests on every supported release of Transformer Engine, and the layouts on Megatron-Core 0.16 with 2.9.
+# The long runs of several processes that `test` leaves out.
+test-slow: .venv/test-ready $(RELEASES)
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m slow
+
+# Slow: the layer tests on every supported release of Transformer Engine.
 test-releases: .venv/test-ready $(addprefix .venv/releases/transformer-engine-, $(TE_RELEASES))
-	TE_RELEASES="$(TE_RELEASES)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 tests/test_suites.py -k "transformer_engine or all_releases"
+	TE_RELEASES="$(TE_RELEASES)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 tests/test_suites.py::test_transformer_engine
 
 # In the active environment, which must have Transformer Engine, Megatron-Core 0.21 and pytest. One card is enough.
 test-gpu:

@@ -62,12 +62,13 @@ def test_no_tokens(device):
 
 def test_nothing_but_the_gradient_is_as_large_as_the_logits():
     student, teacher = torch.randn(2, 512, 8192, device=DEVICE).bfloat16()
-    sizes = {x.untyped_storage().data_ptr(): 0 for x in (student, teacher)}
+    sizes, alive = {x.untyped_storage().data_ptr(): 0 for x in (student, teacher)}, []
 
     class Sizes(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
             if isinstance(result, torch.Tensor):
+                alive.append(result.untyped_storage())  # or another would get its address
                 sizes.setdefault(result.untyped_storage().data_ptr(), result.untyped_storage().nbytes())
             return result
 

@@ -68,6 +68,7 @@ def test_megatron_lm_resumes_without_being_told_the_recipe(tmp_path):
 
 
 @pytest.mark.skipif(GPU, reason="nothing in it depends on the device")
+@pytest.mark.slow
 def test_megatron_lm_starts_from_an_unquantized_checkpoint_in_another_layout(tmp_path):
     assert "random weights" in megatron_lm("--quant-recipe", "fp8", succeeds=False)
     megatron_lm("--save", tmp_path / "plain")
@@ -79,6 +80,7 @@ def test_megatron_lm_starts_from_an_unquantized_checkpoint_in_another_layout(tmp
     assert "another recipe" in megatron_lm("--quant-recipe", "int8", *layout, *paths, succeeds=False)
 
 
+@pytest.mark.slow
 def test_megatron_lm_distills_and_resumes_with_the_same_teacher(tmp_path):
     plain, layout = tmp_path / "plain", ("--pipeline-model-parallel-size", 2, "--quant-recipe", "mxfp4")
     megatron_lm("--save", plain)

@@ -17,13 +17,16 @@ def test_transformer_engine(release):
     print(run([*PYTEST, "tests/te"], releases=[f"transformer-engine-{release}"]))
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize(
-    "releases",
+    ("releases", "ranks"),
     [
-        pytest.param((), id="megatron-0.16-local"),
-        pytest.param(("transformer-engine-2.9.0",), id="megatron-0.16-te-2.9", marks=pytest.mark.all_releases),
-        pytest.param(("transformer-engine-2.21.0", "megatron-core-0.21.0"), id="megatron-0.21-te-2.21"),
+        pytest.param(releases, ranks, id=f"{name}-{ranks}", marks=[pytest.mark.slow] if ranks in slow else [])
+        for name, releases, slow in [
+            ("megatron-0.16-local", (), [4]),
+            ("megatron-0.16-te-2.9", ("transformer-engine-2.9.0",), [2, 4]),
+            ("megatron-0.21-te-2.21", ("transformer-engine-2.21.0", "megatron-core-0.21.0"), []),
+        ]
+        for ranks in (2, 4)
     ],
 )
 def test_parallel_layouts(releases, ranks):
