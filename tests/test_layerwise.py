@@ -147,8 +147,7 @@ def test_an_fp8_source_gives_what_its_values_in_16_bits_give(style, tmp_path, th
     save_file(load_file(source / "model.safetensors") | plain, tmp_path / "plain", {"format": "pt"})
     (tmp_path / "plain").replace(source / "model.safetensors")
     settings = {"quant_method": "fp8", "weight_block_size": [48, 40]} if style == "blocks" else {"quant_method": style}
-    config = json.loads((fp8 / "config.json").read_text()) | {"quantization_config": settings}
-    (fp8 / "config.json").write_text(json.dumps(config))
+    change_config(fp8, quantization_config=settings)
     quantize_checkpoint(fp8, INT4, tmp_path / "ours")
     in_memory(source, INT4, tmp_path / "theirs")
     assert_same_export(tmp_path / "ours", tmp_path / "theirs")

@@ -12,7 +12,7 @@ from torch import Tensor
 from te_quant.dataset import read_dataset
 from te_quant.errors import QuantizationError
 from te_quant.huggingface.loading import parse_config
-from te_quant.weights.checkpoint import locate, read_config
+from te_quant.weights.checkpoint import locate, read_config, text_config
 
 _GPU_TOKENS, _CPU_TOKENS = 16384, 2048
 _MARGIN = 256  # tokens, since the last few before a cut may differ from those of the whole text
@@ -79,8 +79,7 @@ def read_calibration(
 ) -> Tensor:
     """`read_samples` with a checkpoint's tokenizer. The length defaults to the usual one, if the model allows that."""
     folder = locate(model, weights=False)
-    config = read_config(folder)
-    config = text if isinstance(text := config.get("text_config"), dict) else config
+    config = text_config(read_config(folder))
     positions = config.get("max_position_embeddings") or config.get("n_positions")
     length = length or min(usual_length, positions if type(positions) is int and positions > 0 else usual_length)
     return read_samples(dataset, load_tokenizer(folder, trust_remote_code), count, length, seed)

@@ -69,6 +69,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The language model's part of a `config.json`."""
+    return text if isinstance(text := config.get("text_config"), dict) else config
+
+
 class Checkpoint(Mapping[str, Tensor]):
     """Tensors by name, on the CPU, from safetensors or pickled files, sharded or not.
 
