@@ -9,10 +9,10 @@ from te_quant.collectives import reduce_max, together
 from te_quant.errors import QuantizationError
 from te_quant.patches.attention import Attention
 from te_quant.patches.families import bypass, family_of, gemm_places, has_matrix
-from te_quant.patches.layer import CHILD, Layer, layers
+from te_quant.patches.layer import Layer, layers
 from te_quant.patches.router_probabilities import move_probabilities
 from te_quant.patches.torch_layers import Embedding, Router
-from te_quant.quantizer import Quantizers
+from te_quant.quantizer import CHILD, Quantizers
 from te_quant.recipe import Formats, Recipe
 from te_quant.selection import Selection, unmatched
 from te_quant.structure import Model, Place, Ranks, chunks, megatron_ranks, modules, unwrap

@@ -18,6 +18,11 @@ from te_quant.recipe import PRESETS, Formats
 UNCALIBRATED = -1.0
 CHOSEN = ("weight_extent", "weight_block_extent")
 """What a layer holds only if a calibration method chose it."""
+CHILD = "te_quant"
+"""The name of a layer's `Quantizers` among its submodules, and so in `state_dict`. TE has taken "quantizers".
+
+A module with several GEMMs has a `ModuleDict` of them there.
+"""
 FLAG = "_extra_state"
 """The key of `Quantizers.get_extra_state` in a state dict."""
 
@@ -225,6 +230,14 @@ class Quantizers(nn.Module):
     def get_extra_state(self) -> Tensor:
         """Whether it holds chosen scales. `torch.distributed.checkpoint` would skip those for a model without them."""
         return torch.tensor(any(self._buffers[name] is not None for name in CHOSEN), device="cpu")
+
+    _extra_state = property(get_extra_state)  # accelerate looks up each key of a state dict as an attribute
+
+    def _replicate_for_data_parallel(self) -> Self:
+        raise QuantizationError(
+            f"{self.site.name}: a replica of nn.DataParallel would run the original's weights; start one process for "
+            "each GPU with torchrun, or show this one a single GPU with CUDA_VISIBLE_DEVICES."
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *details: Any) -> None:
         """Scales belong to the weights that they came with, so new weights let all other scales go."""

@@ -195,7 +195,7 @@ def test_reuse_weights_quantizes_each_weight_once(monkeypatch):
 
 @pytest.mark.parametrize("way", ["backward", "grad", "inputs", "hook", "after"])
 def test_later_microbatches_add_their_gradient_in_the_gemm_only_where_nothing_else_wants_it(way):
-    layer, xs, seen = tq.quantize(nn.Linear(32, 32), "mxfp4"), torch.randn(2, 4, 32), []
+    layer, xs, seen = tq.quantize(nn.Linear(32, 32).to(DEVICE), "mxfp4"), torch.randn(2, 4, 32).to(DEVICE), []
     first, second = (torch.autograd.grad(layer(x).square().sum(), layer.weight)[0] for x in xs)
     with tq.reuse_weights(layer), torch.profiler.profile() as profile:
         layer(xs[0]).square().sum().backward()

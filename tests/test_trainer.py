@@ -39,6 +39,7 @@ def test_scales_survive_a_checkpoint_of_many_files(order, tmp_path):
     model = tq.quantize(tiny(), "nvfp4", loop, method="gptq")
     model.save_pretrained(tmp_path, max_shard_size="20KB")
     twin = tq.prepare(tiny(), "nvfp4")
+    twin.load_state_dict(tiny().state_dict())
     for file in order(tmp_path.glob("*.safetensors")):
         twin.load_state_dict(load_file(file), strict=False)
     assert_same_tensors(exported(twin), exported(model))
@@ -56,6 +57,22 @@ def test_chosen_scales_survive_a_file_for_each_tensor(step):
     for key, tensor in list(model.state_dict().items())[::step]:
         twin.load_state_dict({key: tensor}, strict=False)
     assert_same_tensors(exported(twin), exported(model))
+
+
+def test_a_prepared_models_folder_opens_unless_that_would_lose_scales(tmp_path):
+    model = tq.quantize(tiny(), "w4a16")
+    model.save_pretrained(tmp_path)
+    assert_same_tensors(exported(tq.quantize(tq.load(tmp_path), "w4a16")), exported(model))
+    tq.calibrate(model, None, method="mse")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(tq.QuantizationError, match="is a scale of a prepared model"):
+        tq.load(tmp_path)
+
+
+def test_data_parallel_in_one_process_is_refused():
+    with pytest.raises(tq.QuantizationError, match=r"q_proj: a replica of nn\.DataParallel"):
+        for module in tq.quantize(tiny(), "w4a16").modules():  # as `replicate` does, which needs GPUs
+            module._replicate_for_data_parallel()
 
 
 def straight_through(x, format):

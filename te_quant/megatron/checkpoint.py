@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from te_quant.errors import QuantizationError
-from te_quant.patches.layer import CHILD, Layer, layers
+from te_quant.patches.layer import Layer, layers
 from te_quant.patches.swap import Override
 from te_quant.preparation import ATTACHMENT, attach, prepared_layers
-from te_quant.quantizer import CHOSEN
+from te_quant.quantizer import CHILD, CHOSEN
 from te_quant.recipe import Recipe
 from te_quant.structure import Model, Place, is_from, megatron_group, modules, walk
 

@@ -16,8 +16,9 @@ from te_quant.megatron.blueprint import BLUEPRINT, Blueprint, settings_of
 from te_quant.megatron.entries import Fetch, refuse_if_tied, source_of
 from te_quant.megatron.mapping import Part
 from te_quant.megatron.survey import Grid, Holding, holdings, on_all_stages
-from te_quant.patches.layer import CHILD, Layer
+from te_quant.patches.layer import Layer
 from te_quant.preparation import prepared_layers
+from te_quant.quantizer import CHILD
 from te_quant.structure import Model, chunks, ranks, unwrap
 from te_quant.weights import weight_access
 from te_quant.weights.checkpoint import Location

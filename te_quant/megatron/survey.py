@@ -11,8 +11,7 @@ from te_quant.collectives import spanning
 from te_quant.errors import QuantizationError
 from te_quant.megatron.mapping import Part, plain_name
 from te_quant.patches.families import family_of
-from te_quant.patches.layer import CHILD
-from te_quant.quantizer import Quantizers
+from te_quant.quantizer import CHILD, Quantizers
 from te_quant.structure import Model, Place, chunks, is_a, megatron_group, unwrap, walk
 
 

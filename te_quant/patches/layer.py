@@ -15,18 +15,12 @@ from te_quant.errors import QuantizationError
 from te_quant.formats.reference import Matrices
 from te_quant.numerics import measure, straight_through
 from te_quant.patches.swap import Override, Swap
-from te_quant.quantizer import FLAG, Quantizers, Site, identity_of
+from te_quant.quantizer import CHILD, FLAG, Quantizers, Site, identity_of
 from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modules
 from te_quant.weights import wait_for_weights, weight_access
 from te_quant.weights.offload import forward_name, refuse_gradients
 from te_quant.weights.whereabouts import compute_device, is_away
 from te_quant.weights.zero import measure_partitioned
-
-CHILD = "te_quant"
-"""The name of a layer's `Quantizers` among its submodules, and so in `state_dict`. TE has taken "quantizers".
-
-A module with several GEMMs has a `ModuleDict` of them there.
-"""
 
 
 class Outcome(NamedTuple):
@@ -59,6 +53,7 @@ class Layer(Site):
         self._overrides: list[Override] = []
         self._tripwire: RemovableHandle | None = None
         self._loaded: set[str] = set()
+        self._missing: list[str] = []
         self._measured: set[object] = set()
         quantizers.site = self
 
@@ -236,12 +231,16 @@ class Layer(Site):
             )
 
     def _before_load(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *details: Any) -> None:
-        """A checkpoint may come file by file, the scales before their weights. A key that repeats begins another."""
+        """A checkpoint may come file by file, the scales before their weights.
+
+        A key that repeats begins another, and so does any key after a load that left none missing.
+        """
         weights = {name for name, _ in module.named_parameters() if prefix + name in state_dict}
         names = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)}
         arriving = weights | {name for name in names if CHILD in name.split(".") and not name.endswith(FLAG)}
-        if not arriving.isdisjoint(self._loaded):
+        if not (self._missing and arriving.isdisjoint(self._loaded)):
             self._loaded = set()
+        _metadata, _strict, self._missing, *_ = details  # the list grows until this load ends
         if weights:
             if not any(CHILD in name.split(".") for name in self._loaded):
                 self.switches.weights_loading_on = self.device()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from te_quant.documents import read_json, user_path
 from te_quant.errors import QuantizationError
+from te_quant.quantizer import CHILD, FLAG
 
 Location = str | PathLike[str]
 """A folder, or a model's name on the Hugging Face Hub."""
@@ -95,6 +96,7 @@ class Checkpoint(Mapping[str, Tensor]):
         for key, path in self._files.items():
             if key not in self._headers[path]:
                 raise QuantizationError(f"{path} lacks {key}, which {main.name} says it holds; copy both again.")
+        self._files = {key: path for key, path in self._files.items() if not _is_ours(key, path)}
         # Parsing the header of a shard of experts takes longer than reading one of its tensors.
         self._open = lru_cache(8)(partial(safe_open, framework="pt", backend="pread"))
         self._unpickle = lru_cache(1)(_unpickle)
@@ -159,6 +161,16 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._files)
+
+
+def _is_ours(key: str, path: Path) -> bool:
+    """Whether a prepared model has added this key, which is harmless unless it is a scale."""
+    if (ours := CHILD in key.split(".")) and not key.endswith(FLAG):
+        raise QuantizationError(
+            f"{path}: {key} is a scale of a prepared model. To keep the scales, prepare the model, load this state "
+            "dict and call te_quant.export; to drop them, save it again after from_pretrained."
+        )
+    return ours
 
 
 def _weights_file(folder: Path, pattern: str) -> Path | None:

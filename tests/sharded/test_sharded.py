@@ -3,12 +3,15 @@
 import copy
 import json
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.utils.fsdp_utils import fsdp2_load_full_state_dict
 from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
 
 import te_quant as tq
 from te_quant.calibration import moments
@@ -185,6 +188,15 @@ def test_chosen_scales_resume_or_the_load_raises(saver, loader, folder):
     tq.calibrate(resumed.model, own_loop, method="gptq")
     resumed.load(folder)
     assert_same_tensors(exported(resumed.model), exported(run.model))
+
+
+def test_accelerate_fills_the_shards_from_the_first_rank():
+    run = quantized(Plain("llama"), "before", "nvfp4", method="mse")
+    expected, state = exported(run.model), run.model.state_dict()
+    accelerator = SimpleNamespace(device=torch.device(DEVICE), is_main_process=dist.get_rank() == 0)
+    fsdp2_load_full_state_dict(accelerator, fully_shard(run.model.to("meta")), state)
+    run.model.tie_weights()
+    assert_same_tensors(exported(run.model), expected)
 
 
 def test_packed_layers_run_after_zero_3():

@@ -3,6 +3,7 @@
 import copy
 import threading
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -88,11 +89,12 @@ def test_a_quantized_and_an_unquantized_model_run_in_two_threads(monkeypatch):
     if GPU:  # all threads share TE's one cuBLAS workspace
         tex, lock = grouped_linear.tex, threading.Lock()
 
-        def one_at_a_time(*args, gemm=tex.generic_gemm, **kwargs):
+        def one_at_a_time(gemm, *args, **kwargs):
             with lock:
                 return gemm(*args, **kwargs)
 
-        monkeypatch.setattr(tex, "generic_gemm", one_at_a_time)
+        for name in ("generic_gemm", "te_general_grouped_gemm"):
+            monkeypatch.setattr(tex, name, partial(one_at_a_time, getattr(tex, name)))
     plain, x, before = every_type(), sample(), snapshot()
     models = plain, tq.quantize(copy.deepcopy(plain), "mxfp4")
     expected, found, together = [results(model, x) for model in models], [[], []], threading.Barrier(2)
