@@ -32,6 +32,8 @@ def distillation_loss(
         )
     if not (isinstance(temperature, int | float) and 0 < temperature < inf):
         raise QuantizationError(f"temperature must be a positive number, not {temperature!r}.")
+    if teacher.is_inference() and student.requires_grad:  # autograd could not save it
+        teacher = teacher.clone()
     rows = (logits.reshape(-1, logits.shape[-1]) for logits in (student, teacher.detach()))
     return _Divergence.apply(*rows, spanning(group), float(temperature)).view(student.shape[:-1])
 

@@ -35,6 +35,9 @@ class Method:
     def needs_data(self, recipe: Recipe) -> bool:
         return self.changes_weights or recipe.is_calibrated
 
+    def require_effect(self, recipe: Recipe) -> None:
+        """Raise if it would leave this recipe nothing but rounding."""
+
     @staticmethod
     def of(method: "Method | str") -> "Method":
         if isinstance(method, Method):
@@ -57,6 +60,10 @@ class Percentile(Method):
 
     percentile: float | None = None
     limits = {"percentile": (50, 100)}  # noqa: RUF012
+
+    def require_effect(self, recipe: Recipe) -> None:
+        if not recipe.is_calibrated:
+            raise QuantizationError("--method percentile sets calibrated scales, and this --recipe has none.")
 
 
 @dataclass(frozen=True)

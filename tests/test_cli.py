@@ -28,6 +28,7 @@ from tests.test_examples import megatron_lm
 
 SMALL = "--layers 2 --hidden-size 32 --seq-len 32 --batch-size 16 --steps 12 --qat-steps 12"
 TRAIN = "-m", "te_quant", "train", *SMALL.split()
+SIZES = {"num_hidden_layers": 2, "vocab_size": 97, "tie_word_embeddings": True, "num_experts": 4}
 
 
 def losses(output):
@@ -95,7 +96,7 @@ def test_it_resumes_after_a_kill_during_a_save_in_every_phase(uninterrupted, tmp
     assert files(tmp_path / "again") == files(tmp_path / "export")
     with pytest.raises(QuantizationError, match="pretrain-0000012 is not quantized"):
         here("export", tmp_path / "pretrain-0000012")
-    assert "another learning_rate" in run([*command, "--learning-rate", 0.5], succeeds=False)
+    assert "differs in its learning_rate" in run([*command, "--learning-rate", 0.5], succeeds=False)
 
 
 @pytest.mark.parametrize("layout", ["--tp", *(pytest.param(flag, marks=pytest.mark.slow) for flag in ("--pp", "--ep"))])
@@ -118,8 +119,7 @@ def test_torchrun_and_a_dense_model():
 def pretrained(tmp_path_factory):
     """A folder with a model, and a text that counts through its words."""
     folder = tmp_path_factory.mktemp("pretrained")
-    sizes = {"num_hidden_layers": 2, "vocab_size": 97, "tie_word_embeddings": True}
-    tiny("qwen3_moe", num_experts=4, **sizes).save_pretrained(folder / "model")
+    tiny("qwen3_moe", **SIZES).save_pretrained(folder / "model")
     word_tokenizer().save_pretrained(folder / "model")
     (folder / "text.txt").write_text(" ".join(f"w{index % 96}" for index in range(3300)))
     return folder
@@ -169,15 +169,15 @@ def test_distillation_wins_back_the_original_and_does_not_learn_the_text(layout,
     assert score(trained, tokens, original).divergence < 0.5 * score(rounded, tokens, original).divergence
 
 
-def test_recalibration_keeps_to_the_method(pretrained, tmp_path):
+def test_recalibration_keeps_to_the_method_and_a_moving_average_does_not(pretrained, tmp_path):
     recipe, scales = Recipe(weights=tq.Format("int8", "row"), inputs=tq.Format("int8", calibrated=True)), []
     (tmp_path / "r.json").write_text(recipe.to_json())
     options = f"--recipe {tmp_path}/r.json --method mse --no-distill --learning-rate 1e-12 --samples 8 --steps".split()
-    for steps in (1, 101):
-        on_counting(pretrained, tmp_path / str(steps), *options, steps)
-        tensors = load_file(tmp_path / str(steps) / "export" / "model.safetensors")
+    for name, rest in {"once": [1], "twice": [101], "moving": [1, "--moving-average", 0.5]}.items():
+        on_counting(pretrained, tmp_path / name, *options, *rest)
+        tensors = load_file(tmp_path / name / "export" / "model.safetensors")
         scales.append({key: x.item() for key, x in tensors.items() if key.endswith("input_scale")})
-    assert scales[0] == scales[1] != {}
+    assert scales[0] == scales[1] != scales[2]
 
 
 def test_by_default_it_starts_from_gptq_and_resumes_with_its_scales(pretrained, tmp_path):
@@ -190,12 +190,34 @@ def test_by_default_it_starts_from_gptq_and_resumes_with_its_scales(pretrained, 
     assert files(tmp_path / "export") == exported
 
 
+def test_a_run_is_not_resumed_from_other_weights_or_damaged_files(pretrained, tmp_path):
+    shutil.copytree(pretrained, tmp_path, dirs_exist_ok=True)
+    command = "-m", "te_quant", "train", "--model", tmp_path / "model", "--dataset", tmp_path / "text.txt"
+    command += "--output", tmp_path / "run", "--seq-len", 32, "--batch-size", 4, "--steps", 1, "--method", "max"
+    run(command)
+    (tmp_path / "run" / "qat-0000001" / "metadata.json").write_text("{")
+    assert "qat-0000001 is damaged" in run(command, succeeds=False)
+    tiny("qwen3_moe", **SIZES).save_pretrained(tmp_path / "other")
+    shutil.copy(tmp_path / "other" / "model.safetensors", tmp_path / "model")
+    assert "differs in its weights" in run(command, succeeds=False)
+
+
+def test_weights_that_are_not_finite_do_not_replace_a_checkpoint(tmp_path):
+    code = "import torch, te_quant.cli as c; from te_quant.megatron import runtime; runtime.import_megatron(); "
+    code += "from te_quant.megatron.trainer import Trainer; "
+    code += "Trainer.rate_of = lambda self, group, step: torch.inf if step else 0.0; c.main()"
+    output = run(["-c", code, *TRAIN[2:], "--output", tmp_path, "--save-every", 1], succeeds=False)
+    assert "a weight after step 2 is" in output
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["pretrain-0000001", "run.json"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--output {out} --method gtpq", "did you mean 'gptq'"),
         ("--output {out} --moving-average 1", "below 1"),
         ("--output {out} --moving-average 0.9 --recipe w4a16", "no calibrated scale"),
+        ("--output {out} --method percentile --recipe w4a16", "this --recipe has none"),
         ("--output {out} --layers 2", "--layers is the model's own"),
         ("--output {out} --steps 2 --qat-steps 3", "not both"),
         ("", "an --output for the result"),
@@ -287,5 +309,8 @@ def test_held_out_text_is_never_trained_on():
     corpus = Corpus("a" * 900 + "b" * 100, sequence_length=16, batch_size=64, seed=0)
     assert all((corpus.training_batch(step) == ord("a")).all() for step in range(50))
     assert all((batch == ord("b")).all() and batch.shape == (64, 17) for batch in corpus.held_out_batches())
+    assert len(corpus.first_batches(56)) == 1
+    with pytest.raises(QuantizationError, match="fills 56 sequences, and calibration takes 57"):
+        corpus.first_batches(57)
     with pytest.raises(QuantizationError, match="has 100 bytes"):
         Corpus("a" * 100, sequence_length=16, batch_size=1, seed=0)

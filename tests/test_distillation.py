@@ -37,6 +37,14 @@ def test_the_loss_and_its_gradient(vocabulary, temperature, dtype, device):
     assert (student.grad - wanted).norm() <= (1e-5 if dtype == torch.float32 else 2e-3) * wanted.norm()
 
 
+def test_a_teacher_that_ran_in_inference_mode(device):
+    student = torch.randn(3, 50, device=device, requires_grad=True)
+    with torch.inference_mode():
+        teacher = torch.randn_like(student)
+    tq.distillation_loss(student, teacher).sum().backward()
+    torch.testing.assert_close(student.grad, student.softmax(1) - teacher.softmax(1))
+
+
 @pytest.mark.parametrize("hidden", [float("-inf"), torch.finfo().min / 2])
 def test_tokens_that_both_rule_out_count_for_nothing(hidden, device):
     student, teacher = torch.randn(2, 3, 5000, device=device)

@@ -6,6 +6,7 @@ import pytest
 
 from te_quant import Recipe
 from te_quant.megatron import read_recipe
+from te_quant.megatron.stored_tensors import StoredTensors
 from tests.support.launch import run
 from tests.support.machine import GPU
 
@@ -60,7 +61,10 @@ def by_iteration(output):
 def test_megatron_lm_resumes_without_being_told_the_recipe(tmp_path):
     recipe = "--quant-recipe", "nvfp4", "--quant-kv-cache", "fp8"
     again = "--quant-recalibrate-every", 4, "--quant-moving-average", 0.9
-    whole = by_iteration(megatron_lm(*recipe, *again, "--save", tmp_path))
+    whole = by_iteration(megatron_lm(*recipe, *again, "--save", tmp_path, "--save-interval", 1))
+    first, second = (StoredTensors(tmp_path / f"iter_000000{step}") for step in (2, 3))
+    key = next(key for key in first.shapes if key.endswith("input_extent"))
+    assert not first.read(key).equal(second.read(key))
     assert read_recipe(tmp_path / "iter_0000003") == Recipe.preset("nvfp4", kv_cache="fp8")
     resumed = by_iteration(megatron_lm(*again, "--load", tmp_path, "--ckpt-step", 3))
     assert resumed == pytest.approx({step: whole[step] for step in (4, 5, 6)}, rel=1e-3 if GPU else 0, abs=0)

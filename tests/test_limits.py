@@ -94,6 +94,11 @@ def test_a_damaged_megatron_checkpoint(message, tmp_path):
     assert ".metadata cannot be read" in message("export {0} --output {0}/out")
 
 
+def test_a_quantization_that_is_no_object(message, tmp_path):
+    (tmp_path / "model" / "hf_quant_config.json").write_text('{"quantization": 3}')
+    assert "quantization must be a JSON object" in message("eval {0}/model --dataset {0}/text")
+
+
 def test_errors_of_the_machine(message, monkeypatch):
     assert "No space left" in message("report {0}/model --dataset {0}/text --seq-len 8 --json /dev/full")
     monkeypatch.setattr(

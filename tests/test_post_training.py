@@ -68,7 +68,7 @@ def test_quantize_is_killed_resumes_and_shows_each_layers_error(tmp_path):
         ("--method gtpq", "did you mean 'gptq'"),
         ("--method awq", "name a --dataset"),
         ("--recipe fp8", "name a --dataset"),
-        ("--method percentile", "w4a16 has none"),
+        ("--method percentile", "this --recipe has none"),
         ("--damping 0.1", "--damping does not apply to --method rtn"),
         ("--method gptq --damping 2", "must be a number from 0 to 1"),
         ("--max-memory lots", "a size such as 20GB"),

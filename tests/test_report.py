@@ -52,6 +52,13 @@ def test_each_estimate_is_near_the_divergence_with_only_that_layer_quantized(kin
     assert (found["megatron_skip"] is None) == (kind == "gpt2")
 
 
+def test_a_model_that_changes_a_layers_output_in_place(tmp_path):
+    command, sizes = prepared(tmp_path), {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.OlmoConfig(vocab_size=97, num_hidden_layers=1, clip_qkv=8.0, eos_token_id=2, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    assert all(row["divergence"] > 0 for row in json.loads(here(*command, "--json", "-"))["layers"])
+
+
 def test_errors_and_clipping_are_those_of_the_tensors(tmp_path):
     recipe = Recipe(weights="int4", inputs=Format("int8", calibrated=True))
     (tmp_path / "recipe.json").write_text(recipe.to_json())

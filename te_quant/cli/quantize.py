@@ -86,6 +86,7 @@ def quantize(
     for name in given(device=device, max_memory=limit, trust_remote_code=trust_remote_code or None):
         if in_megatron:
             raise QuantizationError(f"{_flag(name)} does not apply through Megatron; leave it out.")
+    procedure.require_effect(formats)
     tokens = None
     if procedure.needs_data(formats):
         if dataset is None:
@@ -93,8 +94,6 @@ def quantize(
         from te_quant.huggingface.samples import read_calibration
 
         tokens = read_calibration(model, dataset, samples, seq_len, trust_remote_code, usual_length=SEQ_LEN)
-    elif method == "percentile":
-        raise QuantizationError(f"--method percentile sets calibrated scales, and --recipe {recipe} has none.")
     elif dataset is not None:
         main_console().print(f"--dataset is not read: --recipe {recipe} with --method {method} needs no data.")
     if in_megatron:

@@ -45,6 +45,8 @@ def report(
     """Show what a recipe costs in each layer of a model, and which layers are most worth skipping."""
     preset = given(group_size=group_size, symmetric=symmetric, only=only, skip=skip, include=include)
     formats, procedure = Recipe.from_argument(recipe, **preset), Method.of(method)
+    procedure.require_effect(formats)
+    json_file, plot = (path and user_path(path) for path in (json_file, plot))
     if plot is not None:
         require_one_of("kind of --plot", plot.suffix.lower(), _PICTURES)
         from te_quant.cli.plot import draw

@@ -92,6 +92,7 @@ def train(
 ) -> None:
     """Train a model with QAT in Megatron, compare that with calibration alone, and export it for serving."""
     require_one_of("--format", format, [*FORMATS, "none"])
+    output = output and user_path(output)
     chosen = given(layers=layers, hidden_size=hidden_size, experts=experts, steps=steps, qat_steps=qat_steps)
     chosen |= given(batch_size=batch_size, seq_len=seq_len, learning_rate=learning_rate, seed=seed)
     chosen |= given(moving_average=moving_average, method=method, samples=samples, distill=distill)
@@ -159,12 +160,13 @@ def _pretrained(
     from te_quant.megatron.runtime import has_gpu
     from te_quant.megatron.text import Corpus, enough_for
 
-    blueprint = Pretrained(model).blueprint
+    pretrained = Pretrained(model)
+    blueprint, weights = pretrained.blueprint, pretrained.checkpoint.digest()
     assert blueprint.folder is not None
     require_outside(output, folder := blueprint.folder.resolve())
     model = str(folder) if user_path(model).is_dir() else model
     defaults: dict[str, Any] = {"batch_size": 32 if has_gpu() else 4, "seq_len": min(512, blueprint.positions)}
-    job = PretrainedJob(model=model, config=blueprint.config, **defaults | chosen)
+    job = PretrainedJob(model=model, config=blueprint.config, weights=weights, **defaults | chosen)
     count = enough_for(job.all_steps, job.batch_size, job.seq_len)
     tokens = read_tokens(dataset, load_tokenizer(folder, trust_remote_code=False), count)
     return job, Corpus(tokens, job.seq_len, job.batch_size, job.seed)

@@ -45,7 +45,9 @@ def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
         if (name := next((name for name in _OTHER_FILES if (checkpoint.folder / name).exists()), None)) is None:
             return None
         config = read_json(path := checkpoint.folder / name)
-        config = {"quant_method": _OTHER_FILES[name], **config.get("quantization", config)}
+        if not isinstance(config := config.get("quantization", config), dict):
+            raise QuantizationError(f"{path}: quantization must be a JSON object, not {type(config).__name__}.")
+        config = {"quant_method": _OTHER_FILES[name], **config}
     elif isinstance(config, dict) and (other := checkpoint.folder / "quantize_config.json").exists():
         beside = read_json(other)
         for key in ("bits", "group_size", "sym", "checkpoint_format"):

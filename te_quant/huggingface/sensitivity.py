@@ -155,7 +155,7 @@ class _Probe(Watcher):
             whole = quantizers.calibrated_extent(kind, x.device) if quantizers.formats[kind].calibrated else measure(x)
             self._add_rounding(kind, x, quantizers.rounded(kind, x), whole)
 
-    def compare(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
+    def compare(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
         run = partial(self.layer.module, *args, **kwargs)
         with torch.no_grad(), ExitStack() as restore:
             own = layers(self.layer.module)
@@ -171,6 +171,7 @@ class _Probe(Watcher):
             change = run() - output
             self._add("output_error", _square(change), _square(output))
         output.requires_grad_().register_hook(partial(self._add_effect, change))
+        return output.clone() if output.is_leaf else output  # the model may change it in place
 
     def _add_effect(self, change: Tensor, grad: Tensor) -> None:
         by_token = (grad.float() * change).sum(-1).flatten()

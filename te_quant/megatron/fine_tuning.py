@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from te_quant.documents import read_json
+from te_quant.errors import QuantizationError
 from te_quant.huggingface.samples import require_room
 from te_quant.megatron.blueprint import Blueprint
 from te_quant.megatron.checkpoint import loading_from
@@ -34,6 +35,7 @@ class FineTuning(Trainer):
     ) -> None:
         blueprint, self.method = Blueprint.read(job.model), Method.of(job.method)
         require_room(job.model, corpus.tokens, job.seq_len, blueprint.positions, blueprint.vocabulary)
+        self._samples = corpus.first_batches(job.samples) if self.method.needs_data(job.recipe) else []
         micro_batch_size = micro_batch_size or max(MICROBATCH_TOKENS // job.seq_len, 1)
         loaded = {"perform_initialization": False}
         super().__init__(runtime, job, blueprint, layout, corpus, micro_batch_size, weight_decay=0.0, **loaded)
@@ -49,7 +51,9 @@ class FineTuning(Trainer):
             self.prepare()
             with loading_from(self.model, checkpoint[1]):
                 resume_at = self.load(checkpoint)
-        before = read_json(folder.path / LOSSES)
+        before = read_json(path := folder.path / LOSSES)
+        if {name: type(loss) for name, loss in before.items()} != {"unquantized": float, "calibrated": float}:
+            raise QuantizationError(f"{path} does not hold the losses before training; copy it again.")
         self.train("qat", range(self.job.qat_steps), resume_at, folder, save_every, progress)
         return Losses(**before, qat=self.held_out_loss(quantized=True))
 
@@ -61,7 +65,7 @@ class FineTuning(Trainer):
         return {"unquantized": unquantized, "calibrated": self.held_out_loss(quantized=True)}
 
     def calibration_batches(self) -> list[Tensor]:
-        return self.corpus.first_batches(self.job.samples)
+        return self._samples
 
     def rate_of(self, group: dict[str, Any], step: int) -> float:
         """Megatron keeps norms and biases in groups of their own, to spare them weight decay."""

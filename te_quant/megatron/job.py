@@ -6,7 +6,7 @@ from typing import Any
 from te_quant.calibration.moving_average import require_movable
 from te_quant.errors import QuantizationError, require_one_of
 from te_quant.megatron.text import VOCABULARY
-from te_quant.methods import METHODS
+from te_quant.methods import METHODS, Method
 from te_quant.recipe import Recipe
 
 HEAD_SIZE = 16
@@ -75,11 +75,12 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedJob:
-    """QAT of a Hugging Face model. `model` is its name on the Hub or an absolute path, and `config` its config."""
+    """QAT of a Hugging Face model. `model` is its name on the Hub or an absolute path, and `weights` a digest."""
 
     recipe: Recipe
     model: str
     config: dict[str, Any]
+    weights: str
     seq_len: int
     batch_size: int
     qat_steps: int = 200
@@ -93,6 +94,7 @@ class PretrainedJob:
     def __post_init__(self) -> None:
         _require_valid(self)
         require_one_of("--method", self.method, METHODS)
+        Method.of(self.method).require_effect(self.recipe)
 
     def rate_at(self, step: int) -> float:
         """A warm-up over a tenth of the steps, and a linear decay to zero over the rest."""

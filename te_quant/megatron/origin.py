@@ -65,6 +65,6 @@ def _run_model(path: Path) -> tuple[Blueprint, str | None]:
     run = read_json(path)
     try:
         config = run["config"] if "model" in run else Job(**{f.name: run[f.name] for f in fields(Job)}).config
+        return Blueprint(config), run.get("model")
     except (KeyError, TypeError) as error:
         raise QuantizationError(f"{path} is not the settings of a te-quant run ({error!r}); copy it again.") from error
-    return Blueprint(config), run.get("model")

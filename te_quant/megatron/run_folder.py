@@ -57,7 +57,7 @@ class RunFolder:
         stored = read_json(self.path / SETTINGS)
         if changed := [name for name in settings if stored.get(name) != settings[name]]:
             raise QuantizationError(
-                f"{self.path} holds a run with another {', '.join(changed)} (see {SETTINGS}); "
+                f"{self.path} holds a run that differs in its {', '.join(changed)} (see {SETTINGS}); "
                 "repeat its settings to resume it, or choose another --output."
             )
 

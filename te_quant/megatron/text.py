@@ -55,8 +55,13 @@ class Corpus:
         self._training, self._held_out = self.tokens.tensor_split([count - count // 10])
 
     def first_batches(self, sequences: int) -> list[Tensor]:
-        """Whole batches from the start of the training text, with at least this many sequences if it has them."""
+        """Whole batches from the start of the training text, with this many different sequences."""
         windows = self._training.unfold(0, self.window, self.window - 1)[:sequences]
+        if len(windows) < sequences:
+            raise QuantizationError(
+                f"the training text fills {len(windows)} sequences, and calibration takes {sequences}; "
+                "use a longer text, or fewer --samples."
+            )
         count = -(-len(windows) // self.batch_size) * self.batch_size
         return list(windows[torch.arange(count) % len(windows)].long().split(self.batch_size))
 

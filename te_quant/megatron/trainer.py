@@ -112,6 +112,7 @@ class Trainer:
                 self.calibrate(self.method.during_training())
             loss = self._step(step, quantized=phase == "qat")
             if (step + 1) % save_every == 0 or step + 1 == steps.stop:
+                self._require_finite_weights(step)
                 folder.save(phase, step + 1, lambda path: training_state.save(path, self.model, self.optimizer))
             progress(phase, step + 1 - steps.start, len(steps), loss)
 
@@ -129,9 +130,13 @@ class Trainer:
             group["lr"] = self.rate_of(group, step)
         around, batch = self.around_qat_step() if quantized else None, self.corpus.training_batch(step)
         loss = global_mean(train_step(self.model, self.optimizer, batch, self.micro_batch_size, around))
-        if not isfinite(loss):
-            raise QuantizationError(f"the loss is {loss} at step {step + 1}; use a lower --learning-rate.")
-        return loss
+        return _finite(loss, f"the loss at step {step + 1}")
+
+    @torch.no_grad()
+    def _require_finite_weights(self, step: int) -> None:
+        """A checkpoint replaces the one before it, and the loss was taken before the optimizer's step."""
+        ends = [end.float() for chunk in self.model for weight in chunk.parameters() for end in weight.aminmax()]
+        _finite(global_mean(torch.stack(ends).abs().max()), f"a weight after step {step + 1}")
 
     def calibration_batches(self) -> list[torch.Tensor]:
         return [self.corpus.training_batch(step) for step in range(8)]
@@ -151,7 +156,13 @@ class Trainer:
             losses = [run_batch(self.model, batch, self.micro_batch_size) for batch in self.corpus.held_out_batches()]
         for chunk in self.model:
             chunk.train()
-        return global_mean(torch.stack(losses).mean())
+        return _finite(global_mean(torch.stack(losses).mean()), "the held-out loss")
+
+
+def _finite(value: float, name: str) -> float:
+    if not isfinite(value):
+        raise QuantizationError(f"{name} is {value}; use a lower --learning-rate.")
+    return value
 
 
 def check_export(model: list[Any], format: str) -> None:

@@ -9,6 +9,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase
 
+from te_quant.errors import QuantizationError
 from te_quant.structure import unwrap
 
 
@@ -44,6 +45,10 @@ def load(path: Path, model: list[Any], optimizer: Any = None, step: int = 0) -> 
     """`step` is the number of steps that the optimizer had taken."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        try:
+            dist_checkpointing.load_common_state_dict(str(path))
+        except Exception as error:  # an unpickler raises whatever the bytes lead it to
+            raise QuantizationError(f"{path} is damaged ({type(error).__name__}); copy it again.") from error
         template = _state(model, optimizer, loading=True)
         state = dist_checkpointing.load(template, str(path))
     for index, chunk in enumerate(model):

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache, partial
+from hashlib import sha256
 from os import SEEK_CUR, PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.pt", "*[0-9]bit*.safetensors", "*[0-9]bit*.bin")
 
 _COUNTS, _MOST = re.compile(r"(num|n)_(hidden_|local_|routed_)?(layers?|experts)"), 4096
+_PAGE, _PAGES = 4096, 256
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
@@ -112,6 +114,16 @@ class Checkpoint(Mapping[str, Tensor]):
                 f"{self.folder / 'config.json'} describes {parameters:,} weights or more, and their files have "
                 f"{size:,} bytes; use the config files that were written with these weights."
             )
+
+    def digest(self) -> str:
+        """Of pages spread over each file, since all of a large model would take minutes. A copy has the same."""
+        digest = sha256()
+        for path in sorted(self._headers):
+            with path.open("rb") as file:
+                for start in range(0, size := path.stat().st_size, max(size // _PAGES, _PAGE)):
+                    file.seek(start)
+                    digest.update(file.read(_PAGE))
+        return digest.hexdigest()
 
     def file(self, key: str) -> Path:
         """The file that holds a tensor, or should have listed it."""
