@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
 # Tests put one release at a time on the path. Without its compiled parts, each is a few megabytes of Python.
 RELEASES := $(addprefix .venv/releases/, \
-	$(addprefix transformer-engine-, 1.13.0 2.9.0 2.10.0 2.21.0 2.22.0) megatron-core-0.21.0 \
+	$(addprefix transformer-engine-, 1.13.0 2.9.0 2.10.0 2.21.0 2.22.0) megatron-core-0.16.1 \
 	deepspeed-0.18.9 deepspeed-0.20.4)
 TE_RELEASES := 1.9.0.post1 1.10.0 1.11.0 1.12.0 1.13.0 2.1.0 2.2.0 2.3.0 2.4.0 2.5.0 2.6.0.post1 2.7.0 2.8.0 2.9.0 \
 	2.10.0 2.11.0 2.12.0 2.13.0 2.14.1 2.15.0 2.16.1 2.17.1 2.18.0 2.19.0 2.20.2 2.21.0 2.22.0
@@ -45,9 +45,7 @@ test-gpu:
 
 .venv/demo-ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) -c constraints.txt torch==2.13.0
-	@# A CUDA build of torch has brought the Triton that it needs.
-	$(BIN)/pip show --quiet triton 2>/dev/null || $(PIP) "triton==3.6.0; sys_platform == 'linux'"
+	$(BIN)/pip install --quiet uv==0.14.0
 	$(PIP) -c constraints.txt --editable ".[megatron,huggingface]"
 	touch $@
 
@@ -57,10 +55,11 @@ test-gpu:
 
 # DeepSpeed comes as source, and compiles nothing until it is asked to.
 .venv/releases/deepspeed-%: | .venv/test-ready
-	DS_ACCELERATOR=cpu $(PIP) --no-deps --no-build-isolation --target $@.partial --upgrade deepspeed==$*
+	DS_ACCELERATOR=cpu $(PIP) --no-deps --no-build-isolation --target $@.partial deepspeed==$*
 	mv $@.partial $@
 
+# Megatron-Core's wheels end at Python 3.13, and the tests use only their Python code.
 .venv/releases/%: | .venv/demo-ready
-	$(PIP) --no-deps --only-binary :all: --python-version 3.12 --ignore-requires-python --target $@.partial --upgrade \
+	$(PIP) --no-deps --only-binary :all: --python-version 3.12 --target $@.partial \
 		$(subst -core-,-core==,$(subst -engine-,-engine==,$*))
 	mv $@.partial $@

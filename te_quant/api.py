@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,10 +28,8 @@ from te_quant.reporting import Report, build_report
 from te_quant.structure import Model, megatron_ranks
 from te_quant.weights.checkpoint import Location
 
-M = TypeVar("M", bound=Model)
 
-
-def quantize(
+def quantize[M: Model](
     model: M,
     recipe: Recipe | str,
     forward_loop: ForwardLoop | None = None,
@@ -49,7 +47,7 @@ def quantize(
         raise
 
 
-def prepare(model: M, recipe: Recipe | str) -> M:
+def prepare[M: Model](model: M, recipe: Recipe | str) -> M:
     """Attach quantizers to a module or a list of pipeline chunks, wrapped or not.
 
     Parameters keep their identity and their checkpoint keys, and modules their classes.
@@ -60,7 +58,7 @@ def prepare(model: M, recipe: Recipe | str) -> M:
     return model
 
 
-def calibrate(
+def calibrate[M: Model](
     model: M, forward_loop: ForwardLoop | None = None, *, method: Method | str = "max", optimizer: object = None
 ) -> M:
     """Set the held scales, calling `forward_loop(model)` unquantized, in eval mode and without grad.
@@ -76,7 +74,7 @@ def calibrate(
     return model
 
 
-def remove(model: M) -> M:
+def remove[M: Model](model: M) -> M:
     """Take te_quant out of the model for good. The weights stay as they were trained, unquantized."""
     detach(model)
     return model
@@ -87,7 +85,7 @@ def report(model: Model) -> Report:
     return build_report(model)
 
 
-def compress(model: M) -> M:
+def compress[M: Model](model: M) -> M:
     """Replace the quantized weights by their packed codes, in place, for inference. Input quantizers stay."""
     pack_model(model)
     return model

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from te_quant.formats import Format
 from te_quant.formats.reference import Codes, Matrices
 from te_quant.numerics import decoded, round_trip
-
-T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -23,7 +21,7 @@ class QuantizedWeight:
     blocks: Tensor | None
     kept: dict[str, Any] | None = None
 
-    def derived(self, name: str, make: Callable[[], T]) -> T:
+    def derived[T](self, name: str, make: Callable[[], T]) -> T:
         if self.kept is None:
             return make()
         return self.kept[name] if name in self.kept else self.kept.setdefault(name, make())

@@ -78,7 +78,7 @@ class Recipe(Formats):
         fp8_gradients: dense TE layers with the formats of "fp8" run their backward GEMMs in FP8 too.
         only: if not empty, quantize just the layers that match.
         skip: leave the layers that match alone, whatever else matches them.
-        include: also quantize these embeddings, routers and output layers.
+        include: also quantize these embeddings, routers, output layers, and towers beside a language model.
         rules: per-layer formats. The last rule that matches a layer decides.
     """
 

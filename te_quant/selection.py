@@ -9,7 +9,7 @@ from te_quant.errors import suggest
 from te_quant.patches.families import family_of
 from te_quant.patches.torch_layers import Embedding, Router
 from te_quant.recipe import Formats, Recipe
-from te_quant.structure import ROLES, Place
+from te_quant.structure import ROLES, Place, is_a
 
 OUTPUT_LAYERS = ("output_layer", "lm_head", "embed_out")
 _CLASSIFIERS = ("score", "classifier", "qa_outputs")
@@ -34,7 +34,17 @@ def special_kind(place: Place) -> str | None:
     beside_experts = any(hasattr(around.module, "experts") for around in list(place.ancestors())[:2])
     if family is Router or (beside_experts and not set(place.name.split(".")[-2:]).isdisjoint(_ROUTERS)):
         return "a router"
-    return "the output layer" if place.leaf in OUTPUT_LAYERS or _is_head(place) else None
+    if place.leaf in OUTPUT_LAYERS or _is_head(place):
+        return "the output layer"
+    return "a layer outside the language model" if _is_in_tower(place) else None
+
+
+def _is_in_tower(place: Place) -> bool:
+    """A vision or audio encoder of a model of transformers, or its projector. Text never reaches them."""
+    return "language_model" not in place.name.split(".") and any(
+        is_a(around.module, "transformers.PreTrainedModel") and "language_model" in around.module._modules
+        for around in place.ancestors()
+    )
 
 
 def _is_head(place: Place) -> bool:

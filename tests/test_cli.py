@@ -197,6 +197,7 @@ def test_a_run_is_not_resumed_from_other_weights_or_damaged_files(pretrained, tm
     run(command)
     (tmp_path / "run" / "qat-0000001" / "metadata.json").write_text("{")
     assert "qat-0000001 is damaged" in run(command, succeeds=False)
+    torch.manual_seed(1)
     tiny("qwen3_moe", **SIZES).save_pretrained(tmp_path / "other")
     shutil.copy(tmp_path / "other" / "model.safetensors", tmp_path / "model")
     assert "differs in its weights" in run(command, succeeds=False)

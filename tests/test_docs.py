@@ -58,6 +58,7 @@ def run_command(line, folder):
     ranks = 2 if words[0] == "torchrun" else 1
     words = words[words.index("te_quant") + 1 :] if ranks > 1 else words[1:]
     words += SHORTER.get(words[0], "").split()
+    words += ["--samples", "2"] if words[0] == "train" and "--model" in words else []
     if words[0] == "train" or ranks > 1:
         shutil.rmtree("run", ignore_errors=True)
         assert "Exported as" in run(["-m", "te_quant", *words], ranks, folder=folder)
@@ -107,7 +108,7 @@ def test_snippets(page, workplace):
 
 def test_snippets_that_need_megatron(workplace):
     codes = [code for page in PAGES for _, code in snippets(page) if NEEDS_MEGATRON.search(code)]
-    releases = ["transformer-engine-2.21.0", "megatron-core-0.21.0"]
+    releases = ["transformer-engine-2.21.0"]
     assert run(["-m", "tests.support.snippets", *codes], 1, releases, folder=workplace).count("ran a snippet") == len(
         codes
     )

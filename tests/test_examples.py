@@ -10,7 +10,7 @@ from te_quant.megatron.stored_tensors import StoredTensors
 from tests.support.launch import run
 from tests.support.machine import GPU
 
-TE, MEGATRON = "transformer-engine-2.21.0", "megatron-core-0.21.0"
+TE = "transformer-engine-2.21.0"
 
 
 def example(name, *arguments, **options):
@@ -51,7 +51,7 @@ ON_THIS_MACHINE += "" if GPU else " --no-masked-softmax-fusion --no-rope-fusion"
 
 def megatron_lm(*arguments, **options):
     flags = f"{MEGATRON_LM} {ON_THIS_MACHINE}".split()
-    return example("pretrain_gpt_qat", *flags, *arguments, ranks=2, releases=[TE, MEGATRON], **options)
+    return example("pretrain_gpt_qat", *flags, *arguments, ranks=2, releases=[TE], **options)
 
 
 def by_iteration(output):

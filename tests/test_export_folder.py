@@ -85,6 +85,23 @@ def test_nothing_of_anyone_else_is_overwritten(model, tmp_path, monkeypatch):
     assert contents(tmp_path) == before
 
 
+def test_a_file_in_an_exports_inner_folder_is_kept(model, tmp_path):
+    (tmp_path / "source" / "additional_chat_templates").mkdir()
+    (tmp_path / "source" / "additional_chat_templates" / "tools.jinja").write_text("theirs")
+    for _ in range(2):
+        tq.export(model, tmp_path / "out")
+    (tmp_path / "out" / "additional_chat_templates" / "mine.jinja").write_text("mine")
+    with pytest.raises(QuantizationError, match=r"holds additional_chat_templates/mine\.jinja"):
+        tq.export(model, tmp_path / "out")
+
+
+def test_nan_in_an_unquantized_tensor_is_an_error(model, tmp_path):
+    model.model.norm.weight.data[3] = torch.nan
+    with pytest.raises(QuantizationError, match=r"model\.norm\.weight holds NaN"):
+        tq.export(model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize("limit", [100, 20_000], ids=["in the config", "in the weights"])
 def test_a_full_disk_leaves_the_earlier_export(model, tmp_path, limit):
     tq.export(model, tmp_path / "out")

@@ -313,7 +313,7 @@ def test_layers_for_multi_token_prediction_are_carried_over_unquantized(recipe, 
     source = save("qwen2_moe", tmp_path / "source")
     in_memory(source, recipe, tmp_path / "theirs", format=format)
     extra = {name.replace(".1.", ".2.", 1): x for name, x in tensors(source).items() if "layers.1." in name}
-    extra["mtp.fc.weight"] = torch.randn(64, 128)
+    extra |= {"mtp.fc.weight": torch.randn(64, 128), "model.mtp_block.0.experts.down_proj": torch.randn(2, 64, 128)}
     change_weights(source, lambda weights: weights.update(extra))
     with pytest.raises(QuantizationError, match=r"layers\.2\..* has no place"):
         quantize_checkpoint(source, recipe, tmp_path / "ours", format=format)
@@ -324,7 +324,9 @@ def test_layers_for_multi_token_prediction_are_carried_over_unquantized(recipe, 
     left_out = str(json.loads((tmp_path / "ours/config.json").read_text())["quantization_config"][key]).replace(
         "\\", ""
     )
-    assert all(name in left_out for name in ("mtp.fc", "layers.2.self_attn.q_proj", "layers.2.mlp.experts"))
+    assert all(
+        name in left_out for name in ("mtp.fc", "mtp_block", "layers.2.self_attn.q_proj", "layers.2.mlp.experts")
+    )
     assert torch.equal(*(logits(tq.load(tmp_path / name, device=DEVICE)) for name in ("ours", "theirs")))
 
 

@@ -213,15 +213,16 @@ def test_plain_checkpoints_in_pickled_shards(kind, tmp_path):
     saved, index = load_file(tmp_path / "model.safetensors"), {}
     for shard in range(2):
         name, keys = f"pytorch_model-0000{shard + 1}-of-00002.bin", list(saved)[shard::2]
-        torch.save(
-            {key: saved[key].clone() for key in keys}, tmp_path / name, _use_new_zipfile_serialization=shard == 0
-        )
+        torch.save({key: saved[key].clone() for key in keys}, tmp_path / name)
         index |= dict.fromkeys(keys, name)
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": index}))
     (tmp_path / "model.safetensors").unlink()
     assert_loads_as(tmp_path, model)
     truncate(tmp_path / name)
     with pytest.raises(QuantizationError, match=f"{name} is truncated"):
+        tq.load(tmp_path)
+    torch.save({key: saved[key] for key in keys}, tmp_path / name, _use_new_zipfile_serialization=False)
+    with pytest.raises(QuantizationError, match=rf"{name} .* from before torch 1\.6"):
         tq.load(tmp_path)
 
 

@@ -62,3 +62,9 @@ def test_halves_that_are_zero_still_meet():
     for zeros in (slice(0), slice(512), slice(1024)):
         x[:, zeros] = 0
         torch.testing.assert_close(layer.linear(x).double(), x.double() @ expected.T, rtol=1e-2, atol=0.5)
+
+
+def test_nvfp4_sums_in_float32():
+    weight, x = (torch.randn(size, device=DEVICE).bfloat16() for size in ((64, 1024), (4, 1024)))
+    exact = (x.double() @ tq.fake_quantize(weight, "nvfp4").double().T).bfloat16()
+    assert (packed(weight, Format.of("nvfp4")).linear(x) == exact).float().mean() > 0.97

@@ -72,6 +72,12 @@ def test_compressed_tensors_nvfp4_stores_the_reciprocal_global_scale():
     )
 
 
+@pytest.fixture(autouse=True)
+def without_torchscript(monkeypatch):
+    """ModelOpt 0.49 scripts a helper at import, and torch 2.16 has no TorchScript."""
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
+
+
 def modelopt(x, amax=None, **attributes):
     import modelopt.torch.quantization as mtq
 

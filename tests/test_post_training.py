@@ -15,7 +15,7 @@ from te_quant import Format, QuantizationError, Recipe
 from te_quant.huggingface.layerwise import quantize_checkpoint
 from te_quant.huggingface.samples import read_samples
 from te_quant.methods import GPTQ
-from tests.support.language_models import fake_quantized_weights, tiny, word_tokenizer
+from tests.support.language_models import assert_same_outputs, fake_quantized_weights, logits, tiny, word_tokenizer
 from tests.support.launch import environment, run
 from tests.support.machine import DEVICE, GPU
 from tests.test_cli import here
@@ -193,7 +193,7 @@ def test_peak_memory_stays_flat_with_ten_times_the_layers(tmp_path):
     assert most - few < (tmp_path / "many" / "model.safetensors").stat().st_size / 5
 
 
-def test_gptq_skips_a_vision_tower_that_is_larger_than_the_language_model(tmp_path):
+def test_gptq_leaves_out_a_vision_tower_that_is_larger_than_the_language_model(tmp_path):
     source, *data, _, _ = arguments("llama", tmp_path)
     vision = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
     config = transformers.Gemma3Config(
@@ -202,7 +202,12 @@ def test_gptq_skips_a_vision_tower_that_is_larger_than_the_language_model(tmp_pa
     transformers.Gemma3ForConditionalGeneration(config).bfloat16().save_pretrained(source)
     command = "gptq", "--model", source, *data, "--nsamples", 4, "--wbits", 4, "--save", tmp_path / "out"
     with pytest.raises(QuantizationError, match=r"vision_tower.*or skip this layer"):
-        here(*command)
-    assert "Layer 2/2 done" in here(*command, "--skip", "*vision*", "--safetensors")
+        quantize_checkpoint(
+            source, tq.Recipe.preset("fp8", include=["*vision*_proj"]), tmp_path / "out", TOKENS[None, :32]
+        )
+    assert "Layer 2/2 done" in here(*command, "--safetensors")
     packed = [key for key in tensors(tmp_path / "out") if key.endswith("qweight")]
     assert len(packed) == 14 and all("language_model" in key for key in packed)
+    here("quantize", source, "--group-size", 32, "--output", tmp_path / "rounded")
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "rounded").to(DEVICE)
+    assert_same_outputs(tq.load(tmp_path / "rounded", device=DEVICE), logits(theirs))

@@ -22,9 +22,9 @@ def test_transformer_engine(release):
     [
         pytest.param(releases, ranks, id=f"{name}-{ranks}", marks=[pytest.mark.slow] if ranks in slow else [])
         for name, releases, slow in [
-            ("megatron-0.16-local", (), [4]),
-            ("megatron-0.16-te-2.9", ("transformer-engine-2.9.0",), [2, 4]),
-            ("megatron-0.21-te-2.21", ("transformer-engine-2.21.0", "megatron-core-0.21.0"), []),
+            ("megatron-0.16-local", ("megatron-core-0.16.1",), [4]),
+            ("megatron-0.16-te-2.9", ("transformer-engine-2.9.0", "megatron-core-0.16.1"), [2, 4]),
+            ("megatron-0.21-te-2.21", ("transformer-engine-2.21.0",), []),
         ]
         for ranks in (2, 4)
     ],

@@ -43,7 +43,7 @@ GroupSize = Annotated[int | None, in_panel("Preset", "Weights under one scale.")
 Symmetric = Annotated[bool | None, in_panel("Preset", "Of integer weights.", False, "--symmetric/--asymmetric")]
 Only = Annotated[list[str] | None, in_panel("Preset", "Quantize just the layers that match.")]
 Skip = Annotated[list[str] | None, in_panel("Preset", "Leave the layers that match alone.")]
-Include = Annotated[list[str] | None, in_panel("Preset", "Also quantize this embedding or output layer.")]
+Include = Annotated[list[str] | None, in_panel("Preset", "Also quantize this embedding, output layer or vision tower.")]
 
 
 def given(**options: Any) -> dict[str, Any]:

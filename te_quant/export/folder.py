@@ -12,6 +12,7 @@ from typing import Any
 from uuid import uuid4
 
 from safetensors import SafetensorError
+from torch import Tensor
 
 from te_quant import __version__
 from te_quant.collectives import together
@@ -77,8 +78,16 @@ def require_free(path: Path, *sources: Path | None) -> None:
         if os.path.ismount(path) or Path.cwd() == path.resolve():
             raise QuantizationError(f"{path} cannot be replaced in one step; export to a new folder inside it.")
         ours = {MANIFEST, *read_json(path / MANIFEST).get("files", ())} if (path / MANIFEST).is_file() else set()
-        if others := sorted(entry.name for entry in path.iterdir() if entry.name not in ours):
-            raise QuantizationError(f"{path} holds {others[0]}, which no export wrote; export to another folder.")
+        if other := next((name for name in _contents(path) if name not in ours), None):
+            raise QuantizationError(f"{path} holds {other}, which no export wrote; export to another folder.")
+
+
+def _contents(folder: Path) -> Iterator[str]:
+    """A folder comes before what it holds, so that a search can stop there."""
+    for entry in sorted(folder.iterdir()):
+        yield entry.name
+        if entry.is_dir():
+            yield from (f"{entry.name}/{name}" for name in _contents(entry))
 
 
 def _write(source: Source, entries: Iterator[Entry], path: Path, format: str, shard_size: int) -> None:
@@ -104,7 +113,7 @@ def write_configs(source: Source, draft: Path, format: str) -> None:
 
 
 def write_manifest(draft: Path, format: str) -> None:
-    files = sorted(file.name for file in draft.iterdir() if file.name != MANIFEST)
+    files = [name for name in _contents(draft) if name != MANIFEST]
     write_json(draft / MANIFEST, {"version": 1, "te_quant": __version__, "format": format, "files": files})
 
 
@@ -112,6 +121,10 @@ def require_finite(entry: Entry) -> None:
     name, content = entry
     if isinstance(content, Quantized) and not content.weight.scales.are_finite():
         raise QuantizationError(f"{name}: its weight holds NaN or infinity; export a checkpoint from before that.")
+    # Masks can hold infinity. PyTorch has no maximum of FP8.
+    is_wide = isinstance(content, Tensor) and content.is_floating_point() and content.itemsize > 1
+    if is_wide and content.numel() and content.max().isnan():  # type: ignore[union-attr]
+        raise QuantizationError(f"{name} holds NaN; export a checkpoint from before that.")
 
 
 def _copy_companions(source: Source, draft: Path) -> None:

@@ -39,7 +39,7 @@ class Parts:
         with with_any_scales(self.layers.values()):
             outline = huggingface_source(shell.model).outline
         shapes: dict[str, Any] = {key: shell.checkpoint.shape(key) for key in shell.carried}
-        carried = {key.removesuffix(".weight"): Module(shape) for key, shape in shapes.items() if len(shape) == 2}
+        carried = {key.removesuffix(".weight"): Module(shape[-2:]) for key, shape in shapes.items() if len(shape) > 1}
         outline = replace(outline, modules={**outline.modules, **carried})  # so that the config lists them as left out
         self.source = Source(outline, lambda: iter(()), shell.checkpoint.folder)
         quantized = (matrix for matrix in matrices(shell.model) if matrix.key in self.layers)

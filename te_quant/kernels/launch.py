@@ -26,7 +26,7 @@ class Launcher:
     def __init__(self, kernel: Any, constants: dict[str, Any], **options: Any) -> None:
         self.kernel = kernel
         self.constants = tuple(constants[name] for name in kernel.arg_names if name in constants)
-        self.options = options
+        self.options = {"enable_fp_fusion": True} | options  # Triton's default depends on its release
         self._compiled: dict[int, Any] = {}
 
     def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:

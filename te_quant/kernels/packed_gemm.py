@@ -136,10 +136,12 @@ def _unless_zero(INSTRUCTION: tl.constexpr, address, number):
 def _add_halves(total, slots, mask):
     """The program that finds its partner's sum in a slot has the result. That takes one trip to memory, not three."""
     bits = total.to(tl.int32, bitcast=True)
-    other = tl.atomic_xchg(slots, tl.where(bits == 0, -0x80000000, bits), mask, sem="relaxed")  # zero means empty
-    mask &= other != 0
+    marked = tl.where(bits == 0, -0x80000000, bits).to(tl.float32, bitcast=True)  # zero bits mean empty
+    # As floats, because Triton 3.9 fails to compile the same exchange of integers.
+    other = tl.atomic_xchg(slots.to(tl.pointer_type(tl.float32)), marked, mask, sem="relaxed")
+    mask &= other.to(tl.int32, bitcast=True) != 0
     tl.store(slots, 0, mask)
-    return total + other.to(tl.float32, bitcast=True), mask
+    return total + other, mask
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bias", "global_scale"])

@@ -4,20 +4,18 @@ import threading
 from collections.abc import Callable
 from functools import cache, wraps
 from types import MethodType
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _lock = threading.Lock()
 
 
-class Current(threading.local, Generic[T]):
+class Current[T](threading.local):
     """What this thread entered a swap with. Replacements behave as the originals while it is None."""
 
     value: T | None = None
 
 
-class Swap(Generic[T]):
+class Swap[T]:
     """Replaces process-wide attributes while any thread is inside it.
 
     Each target is (owner, name, wrap), where `wrap(original, current)` makes the replacement. It wraps
@@ -38,7 +36,7 @@ class Swap(Generic[T]):
         return Scope(self, self.current.value)
 
 
-class Scope(Generic[T]):
+class Scope[T]:
     """One use of a swap. A class and not a generator, because every layer enters several per pass."""
 
     __slots__ = ("outer", "swap", "value")
@@ -69,7 +67,7 @@ class Scope(Generic[T]):
                 setattr(*swap.originals.pop())
 
 
-def once(build: Callable[..., T]) -> Callable[..., T]:
+def once[T](build: Callable[..., T]) -> Callable[..., T]:
     """`functools.cache`, except that two threads never get two results: each attribute has one swap."""
     results: dict[tuple[Any, ...], T] = {}
     return wraps(build)(lambda *key: results[key] if key in results else results.setdefault(key, build(*key)))

@@ -8,7 +8,6 @@ from hashlib import sha256
 from os import SEEK_CUR, PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
-from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -214,12 +213,12 @@ def _read_headers(path: Path) -> dict[str, _Header]:
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
-    try:  # files from before torch 1.6 are no archives, and cannot be mapped
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    try:  # files from before torch 1.6 are no archives, and torch 2.16 reads them only by running their code
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # an unpickler raises whatever the bytes lead it to
         raise QuantizationError(
-            f"{path} is truncated, damaged or holds more than tensors ({type(error).__name__}); "
-            "copy it again, or save it as safetensors."
+            f"{path} is truncated, damaged, from before torch 1.6 or holds more than tensors "
+            f"({type(error).__name__}); copy it again, or save it as safetensors."
         ) from error
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise QuantizationError(f"{path} does not hold a state dict of tensors; save the model's state_dict().")

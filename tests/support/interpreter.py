@@ -1,4 +1,4 @@
-"""Triton's interpreter differs from a GPU in four operations that the kernels rely on."""
+"""Triton's interpreter differs from a GPU in six operations that the kernels rely on."""
 
 import numpy as np
 import torch
@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _cast, _dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+_splat, _atomic = InterpreterBuilder.create_splat, InterpreterBuilder.create_atomic_rmw
 
 
 def _fused_multiply_add(self, x, y, z):
@@ -38,8 +39,23 @@ def _float_dot(self, a, b, *rest):
     return _dot(self, _rounding_cast(self, a, tl.float32), _rounding_cast(self, b, tl.float32), *rest)
 
 
+def _mask_splat(self, type_, scalar):
+    """The interpreter gives a comparison the type of its operands."""
+    return _splat(self, type_, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+
+def _float_exchange(self, operation, pointers, values, *rest):
+    """The interpreter exchanges only integers."""
+    if operation.name != "XCHG":
+        return _atomic(self, operation, pointers, values, *rest)
+    old = _atomic(self, operation, pointers, TensorHandle(values.data.view(np.int32), tl.int32), *rest)
+    return TensorHandle(old.data.view(values.data.dtype), values.dtype)
+
+
 def behave_as_a_gpu(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_fma", _fused_multiply_add)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", _rounding_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", _float_dot)
     monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", _float8_cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", _mask_splat)
+    monkeypatch.setattr(InterpreterBuilder, "create_atomic_rmw", _float_exchange)

@@ -245,6 +245,8 @@ def install():
     if "transformer_engine_torch" in sys.modules:
         return
     cpu_mode.enable()
+    # TE evaluates Tensor's annotations, where "type[Tensor]" would now find the CPU mode's method.
+    torch.Tensor.__annotations__.pop("_fake_pytype", None)
     os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_TORCH_COMPILE="0")  # the first keeps it from loading its library
     package = importlib.metadata.distribution("transformer_engine")
     root = Path(package.locate_file("transformer_engine"))
