@@ -131,7 +131,9 @@ def test_resuming_is_bit_for_bit(kind, layout, recipe, folder):
 
 @pytest.mark.parametrize("how", ["loading_from", "lenient"])
 @pytest.mark.parametrize(("kind", "layout"), [("moe", Layout(ep=2)), ("tied", Layout())], ids=["moe", "tied"])
-def test_an_unquantized_checkpoint_loads_into_a_prepared_model_and_no_old_scale_remains(kind, layout, how, folder):
+def test_an_unquantized_checkpoint_loads_into_a_prepared_model_and_no_old_scale_remains(
+    kind, layout, how, folder, monkeypatch
+):
     source = build(kind, layout)
     path = saved(source, folder)
     expected = models.loss(tq.quantize(source, NVFP4, forward_loop))
@@ -141,6 +143,9 @@ def test_an_unquantized_checkpoint_loads_into_a_prepared_model_and_no_old_scale_
     if how == "loading_from":
         load(path, model)
     else:
+        # Megatron-Core 0.16 passes every stored property to torch.empty, and torch 2.16 stores strides.
+        empty = torch.empty
+        monkeypatch.setattr(torch, "empty", lambda *args, strides=None, **kwargs: empty(*args, **kwargs))
         state = dist_checkpointing.load(training_state.model_state(model), str(path), strict="log_unexpected")
         model[0].load_state_dict(state["model0"])
     assert everywhere(all((buffer < 0).all() for name, buffer in model[0].named_buffers() if "te_quant" in name))
