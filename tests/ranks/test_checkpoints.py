@@ -2,6 +2,7 @@
 
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,13 @@ from tests.ranks.test_training import raises_everywhere
 NVFP4 = Recipe.preset("nvfp4", kv_cache="fp8", include=["output_layer"], skip=["decoder.layers.0.*.linear_qkv"])
 TIED = Recipe.preset("nvfp4", include=["output_layer", "embedding"])
 VIRTUAL = Layout(pp=2, virtual_stages=2)
+
+
+def read_leniently(path, model):
+    """Megatron-Core 0.16 passes every stored property to torch.empty, and torch 2.16 stores strides."""
+    empty = torch.empty
+    with mock.patch.object(torch, "empty", lambda *args, strides=None, **kwargs: empty(*args, **kwargs)):
+        return dist_checkpointing.load(training_state.model_state(model), str(path), strict="log_unexpected")
 
 
 def choose_scales(model):
@@ -131,9 +139,7 @@ def test_resuming_is_bit_for_bit(kind, layout, recipe, folder):
 
 @pytest.mark.parametrize("how", ["loading_from", "lenient"])
 @pytest.mark.parametrize(("kind", "layout"), [("moe", Layout(ep=2)), ("tied", Layout())], ids=["moe", "tied"])
-def test_an_unquantized_checkpoint_loads_into_a_prepared_model_and_no_old_scale_remains(
-    kind, layout, how, folder, monkeypatch
-):
+def test_an_unquantized_checkpoint_loads_into_a_prepared_model_and_no_old_scale_remains(kind, layout, how, folder):
     source = build(kind, layout)
     path = saved(source, folder)
     expected = models.loss(tq.quantize(source, NVFP4, forward_loop))
@@ -143,10 +149,7 @@ def test_an_unquantized_checkpoint_loads_into_a_prepared_model_and_no_old_scale_
     if how == "loading_from":
         load(path, model)
     else:
-        # Megatron-Core 0.16 passes every stored property to torch.empty, and torch 2.16 stores strides.
-        empty = torch.empty
-        monkeypatch.setattr(torch, "empty", lambda *args, strides=None, **kwargs: empty(*args, **kwargs))
-        state = dist_checkpointing.load(training_state.model_state(model), str(path), strict="log_unexpected")
+        state = read_leniently(path, model)
         model[0].load_state_dict(state["model0"])
     assert everywhere(all((buffer < 0).all() for name, buffer in model[0].named_buffers() if "te_quant" in name))
     assert models.loss(tq.calibrate(model, forward_loop)) == expected
@@ -191,9 +194,7 @@ def test_format_version_1_still_loads(folder):
     assert recipe == Recipe.preset("nvfp4", kv_cache="fp8", rules={"attention": "fp8"})
     model = tq.prepare(build("moe", Layout(ep=WORLD), **FIXTURE_SIZES), recipe)
     with loading_from(model, folder / "checkpoint"):
-        state = dist_checkpointing.load(
-            training_state.model_state(model), str(folder / "checkpoint"), strict="log_unexpected"
-        )
+        state = read_leniently(folder / "checkpoint", model)
     model[0].load_state_dict(state["model0"], strict=False)
     expected = torch.load(folder / "expected.pt")
     assert models.loss(model) == pytest.approx(expected["loss"], rel=2e-3)
