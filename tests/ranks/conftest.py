@@ -36,7 +36,10 @@ def reusing_groups(create_group):
 
     def create(ranks=None, **options):
         if options.get("backend"):  # these it does free
-            return create_group(ranks, **options)
+            group = create_group(ranks, **options)
+            if group != dist.GroupMember.NON_GROUP_MEMBER:
+                dist.barrier(group)  # or the next layout can close it while another rank is still connecting
+            return group
         if tuple(ranks) not in groups:
             groups[tuple(ranks)] = dist.new_group(ranks, TIMEOUT)
         return groups[tuple(ranks)]
