@@ -99,7 +99,8 @@ def test_it_resumes_after_a_kill_during_a_save_in_every_phase(uninterrupted, tmp
     assert "differs in its learning_rate" in run([*command, "--learning-rate", 0.5], succeeds=False)
 
 
-@pytest.mark.parametrize("layout", ["--tp", *(pytest.param(flag, marks=pytest.mark.slow) for flag in ("--pp", "--ep"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["--tp", "--pp", "--ep"])
 def test_a_run_resumes_in_another_layout(layout, tmp_path):
     command = *TRAIN, "--output", tmp_path, "--recipe", "fp8", "--kv-cache", "fp8", "--format", "none"
     expected = losses(run([*command, layout, 2], ranks=2))

@@ -22,7 +22,7 @@ def test_transformer_engine(release):
     [
         pytest.param(releases, ranks, id=f"{name}-{ranks}", marks=[pytest.mark.slow] if ranks in slow else [])
         for name, releases, slow in [
-            ("megatron-0.16-local", ("megatron-core-0.16.1",), [4]),
+            ("megatron-0.16-local", ("megatron-core-0.16.1",), [2, 4]),
             ("megatron-0.16-te-2.9", ("transformer-engine-2.9.0", "megatron-core-0.16.1"), [2, 4]),
             ("megatron-0.21-te-2.21", ("transformer-engine-2.21.0",), []),
         ]
@@ -31,6 +31,10 @@ def test_transformer_engine(release):
 )
 def test_parallel_layouts(releases, ranks):
     print(run([*PYTEST, "-x", "tests/ranks"], ranks, releases))
+
+
+def test_layouts_on_the_oldest_megatron():
+    print(run([*PYTEST, "-x", "tests/ranks/test_layouts.py"], 2, ["megatron-core-0.16.1"]))
 
 
 @pytest.mark.parametrize(
