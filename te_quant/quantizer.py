@@ -96,6 +96,8 @@ class Quantizers(nn.Module):
             self.register_buffer(f"{kind}_extent", torch.full((2,), UNCALIBRATED, dtype=torch.float32, device="cpu"))
         for name in CHOSEN:
             self.register_buffer(name, None)
+        self.chosen_in_doubt = False
+        """Whether chosen scales were loaded between two loads of the weights, so that they could belong to either."""
         self._checked: dict[str, Tensor] = {}
         self._signature: tuple[object, ...] | None = None
 
@@ -184,6 +186,11 @@ class Quantizers(nn.Module):
         return switches.reused
 
     def _quantize_weight(self, weights: Matrices, measured: Tensor | None = None) -> QuantizedWeight:
+        if self.chosen_in_doubt:
+            raise QuantizationError(
+                f"{self.site.name}: its weight scales were loaded between two loads of its weights; load them again if "
+                "they belong to the second, or else call te_quant.calibrate."
+            )
         whole, blocks = map(self._present, CHOSEN)
         whole = measured if whole is None else whole
         if whole is None:
@@ -258,6 +265,7 @@ class Quantizers(nn.Module):
                 held[name] = tensor.to(device or self.site.device())
             else:
                 unexpected.append(prefix + name)
+        self.chosen_in_doubt &= device is not None or held.keys().isdisjoint(CHOSEN)
         try:
             self.hold(**held)
         except QuantizationError as error:

@@ -23,6 +23,8 @@ ROLES = {
     "attention": re.compile(r"attn|attention"),
     "mlp": re.compile(r"(^|[._])(mlp|ffn|moe|feed_forward|experts)(\.|$)"),
 }
+LANGUAGE_MODELS = "language_model", "text_model"
+"""What multimodal models call their part for text."""
 FSDP_MARK = "_is_fsdp_managed_module"
 _WRAPPERS = {
     "deepspeed.DeepSpeedEngine",

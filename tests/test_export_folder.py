@@ -95,8 +95,9 @@ def test_a_file_in_an_exports_inner_folder_is_kept(model, tmp_path):
         tq.export(model, tmp_path / "out")
 
 
-def test_nan_in_an_unquantized_tensor_is_an_error(model, tmp_path):
-    model.model.norm.weight.data[3] = torch.nan
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_an_unquantized_weight_that_is_not_finite_is_an_error(model, value, tmp_path):
+    model.model.norm.weight.data[3] = value
     with pytest.raises(QuantizationError, match=r"model\.norm\.weight holds NaN"):
         tq.export(model, tmp_path / "out")
     assert not (tmp_path / "out").exists()

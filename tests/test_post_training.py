@@ -211,3 +211,15 @@ def test_gptq_leaves_out_a_vision_tower_that_is_larger_than_the_language_model(t
     here("quantize", source, "--group-size", 32, "--output", tmp_path / "rounded")
     theirs = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "rounded").to(DEVICE)
     assert_same_outputs(tq.load(tmp_path / "rounded", device=DEVICE), logits(theirs))
+
+
+def test_a_tower_beside_a_text_model_is_left_out_only_if_the_model_generates():
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
+    parts = {"text_config": sizes | {"vocab_size": 97, "pad_token_id": 0}, "vision_config": sizes}
+    for build, config, has_tower in (
+        (transformers.SmolVLMForConditionalGeneration, transformers.SmolVLMConfig, False),
+        (transformers.CLIPModel, transformers.CLIPConfig, True),
+    ):
+        names = [row.name for row in tq.report(tq.quantize(build(config(**parts)), "w4a16")) if not row.left_out]
+        assert any("text_model" in name for name in names)
+        assert any("text_model" not in name for name in names) == has_tower

@@ -1,5 +1,7 @@
 """Training with the Trainer of transformers, and the forward and backward passes that it runs."""
 
+import copy
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -56,6 +58,21 @@ def test_chosen_scales_survive_a_file_for_each_tensor(step):
     model, twin = tq.quantize(tiny(), "w4a16", method="mse"), tq.prepare(tiny(), "w4a16")
     for key, tensor in list(model.state_dict().items())[::step]:
         twin.load_state_dict({key: tensor}, strict=False)
+    assert_same_tensors(exported(twin), exported(model))
+
+
+@pytest.mark.parametrize("method", ["mse", "max"], ids=["loaded again", "calibrated"])
+def test_scales_between_two_loads_of_the_weights_are_not_lost_silently(method):
+    model, twin = tq.quantize(tiny(), "w4a16", method=method), tq.prepare(tiny(), "w4a16")
+    weights = {key: x for key, x in model.state_dict().items() if "te_quant" not in key}
+    state = tq.quantize(tq.remove(copy.deepcopy(model)), "w4a16", method="mse").state_dict()
+    scales = {key: x for key, x in state.items() if "te_quant" in key}
+    for file in ({key: x for key, x in tiny().state_dict().items() if "lm_head" not in key}, scales, weights):
+        twin.load_state_dict(file, strict=False)
+    for use in (exported, loop):
+        with pytest.raises(tq.QuantizationError, match="between two loads"):
+            use(twin)
+    twin.load_state_dict(scales, strict=False) if method == "mse" else tq.calibrate(twin)
     assert_same_tensors(exported(twin), exported(model))
 
 

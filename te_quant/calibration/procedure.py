@@ -110,11 +110,12 @@ def _calibrating(model: Model, layers: Sequence[Layer], method: Method) -> Itera
     """Eval mode without grad. After an error, the layers hold what they held."""
     modes = [(module, module.training) for module in modules(model)]
     before = [(layer.quantizers.held(), layer.outcome, layer.switches.enabled) for layer in layers]
+    in_doubt = [layer.quantizers for layer in layers if layer.quantizers.chosen_in_doubt]
     try:
         for chunk in chunks(model):
             chunk.eval()
         for layer in layers:
-            layer.switches.enabled = True
+            layer.switches.enabled, layer.quantizers.chosen_in_doubt = True, False
             if method.changes_weights or isinstance(method, MSE):  # the others leave an earlier method's result
                 layer.quantizers.hold(**dict.fromkeys(CHOSEN))
                 layer.outcome = Outcome()
@@ -124,6 +125,8 @@ def _calibrating(model: Model, layers: Sequence[Layer], method: Method) -> Itera
         for layer, (held, outcome, _) in zip(layers, before, strict=True):
             layer.quantizers.hold(**held)
             layer.outcome = outcome
+        for quantizers in in_doubt:
+            quantizers.chosen_in_doubt = True
         raise
     finally:
         for layer, (_, _, enabled) in zip(layers, before, strict=True):

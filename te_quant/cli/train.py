@@ -167,7 +167,7 @@ def _pretrained(
     model = str(folder) if user_path(model).is_dir() else model
     defaults: dict[str, Any] = {"batch_size": 32 if has_gpu() else 4, "seq_len": min(512, blueprint.positions)}
     job = PretrainedJob(model=model, config=blueprint.config, weights=weights, **defaults | chosen)
-    count = enough_for(job.all_steps, job.batch_size, job.seq_len)
+    count = enough_for(max(job.all_steps, -(-job.samples // job.batch_size)), job.batch_size, job.seq_len)
     tokens = read_tokens(dataset, load_tokenizer(folder, trust_remote_code=False), count)
     return job, Corpus(tokens, job.seq_len, job.batch_size, job.seed)
 

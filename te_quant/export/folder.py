@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from glob import escape
+from math import isfinite
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -121,10 +122,11 @@ def require_finite(entry: Entry) -> None:
     name, content = entry
     if isinstance(content, Quantized) and not content.weight.scales.are_finite():
         raise QuantizationError(f"{name}: its weight holds NaN or infinity; export a checkpoint from before that.")
-    # Masks can hold infinity. PyTorch has no maximum of FP8.
-    is_wide = isinstance(content, Tensor) and content.is_floating_point() and content.itemsize > 1
-    if is_wide and content.numel() and content.max().isnan():  # type: ignore[union-attr]
-        raise QuantizationError(f"{name} holds NaN; export a checkpoint from before that.")
+    # PyTorch has no maximum of FP8.
+    if isinstance(content, Tensor) and content.is_floating_point() and content.itemsize > 1 and content.numel():
+        low, high = map(float, content.detach().aminmax())
+        if not isfinite(high) or (name.endswith("weight") and not isfinite(low)):  # a mask can hold -inf
+            raise QuantizationError(f"{name} holds NaN or infinity; export a checkpoint from before that.")
 
 
 def _copy_companions(source: Source, draft: Path) -> None:

@@ -161,7 +161,7 @@ class Trainer:
 
 def _finite(value: float, name: str) -> float:
     if not isfinite(value):
-        raise QuantizationError(f"{name} is {value}; use a lower --learning-rate.")
+        raise QuantizationError(f"{name} is {value}; if training made it so, use a lower --learning-rate.")
     return value
 
 

@@ -15,7 +15,7 @@ from te_quant.errors import QuantizationError
 from te_quant.formats.reference import Matrices
 from te_quant.numerics import measure, straight_through
 from te_quant.patches.swap import Override, Swap
-from te_quant.quantizer import CHILD, FLAG, Quantizers, Site, identity_of
+from te_quant.quantizer import CHILD, CHOSEN, FLAG, Quantizers, Site, identity_of
 from te_quant.structure import Model, Place, is_a, is_from, megatron_group, modules
 from te_quant.weights import wait_for_weights, weight_access
 from te_quant.weights.offload import forward_name, refuse_gradients
@@ -54,6 +54,7 @@ class Layer(Site):
         self._tripwire: RemovableHandle | None = None
         self._loaded: set[str] = set()
         self._missing: list[str] = []
+        self._chosen_came_last = False
         self._measured: set[object] = set()
         quantizers.site = self
 
@@ -244,7 +245,11 @@ class Layer(Site):
         if weights:
             if not any(CHILD in name.split(".") for name in self._loaded):
                 self.switches.weights_loading_on = self.device()
+                is_bare = not any(CHILD in name.split(".") for name in names)
+                self.quantizers.chosen_in_doubt = is_bare and self._chosen_came_last
             self.weights_changed()
+        if arriving:
+            self._chosen_came_last = not weights and any(name.endswith(CHOSEN) for name in arriving)
         self._loaded |= arriving
 
     def detach(self) -> None:
