@@ -109,8 +109,10 @@ def _calibrate_scales(layers: Sequence[Layer], peers: Ranks, run: Callable[[], o
 def _calibrating(model: Model, layers: Sequence[Layer], method: Method) -> Iterator[None]:
     """Eval mode without grad. After an error, the layers hold what they held."""
     modes = [(module, module.training) for module in modules(model)]
-    before = [(layer.quantizers.held(), layer.outcome, layer.switches.enabled) for layer in layers]
-    in_doubt = [layer.quantizers for layer in layers if layer.quantizers.chosen_in_doubt]
+    before = [
+        (layer.quantizers.held(), layer.quantizers.chosen_in_doubt, layer.outcome, layer.switches.enabled)
+        for layer in layers
+    ]
     try:
         for chunk in chunks(model):
             chunk.eval()
@@ -122,14 +124,12 @@ def _calibrating(model: Model, layers: Sequence[Layer], method: Method) -> Itera
         with torch.no_grad(), runnable(model):
             yield
     except BaseException:
-        for layer, (held, outcome, _) in zip(layers, before, strict=True):
+        for layer, (held, in_doubt, outcome, _) in zip(layers, before, strict=True):
             layer.quantizers.hold(**held)
-            layer.outcome = outcome
-        for quantizers in in_doubt:
-            quantizers.chosen_in_doubt = True
+            layer.quantizers.chosen_in_doubt, layer.outcome = in_doubt, outcome
         raise
     finally:
-        for layer, (_, _, enabled) in zip(layers, before, strict=True):
+        for layer, (*_, enabled) in zip(layers, before, strict=True):
             layer.switches.enabled = enabled
         for module, training in modes:  # parents first, so that a child's own mode has the last word
             if module.training != training:

@@ -237,16 +237,16 @@ class Layer(Site):
         A key that repeats begins another, and so does any key after a load that left none missing.
         """
         weights = {name for name, _ in module.named_parameters() if prefix + name in state_dict}
-        names = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)}
-        arriving = weights | {name for name in names if CHILD in name.split(".") and not name.endswith(FLAG)}
+        names = (key.removeprefix(prefix) for key in state_dict if key.startswith(prefix))
+        ours = {name for name in names if CHILD in name.split(".")}
+        arriving = weights | {name for name in ours if not name.endswith(FLAG)}
         if not (self._missing and arriving.isdisjoint(self._loaded)):
             self._loaded = set()
         _metadata, _strict, self._missing, *_ = details  # the list grows until this load ends
         if weights:
             if not any(CHILD in name.split(".") for name in self._loaded):
                 self.switches.weights_loading_on = self.device()
-                is_bare = not any(CHILD in name.split(".") for name in names)
-                self.quantizers.chosen_in_doubt = is_bare and self._chosen_came_last
+                self.quantizers.chosen_in_doubt = not ours and self._chosen_came_last
             self.weights_changed()
         if arriving:
             self._chosen_came_last = not weights and any(name.endswith(CHOSEN) for name in arriving)
