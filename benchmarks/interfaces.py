@@ -22,6 +22,8 @@ from typer.testing import CliRunner
 
 import te_quant as tq
 from te_quant.cli import app
+from te_quant.megatron.blueprint import Blueprint
+from te_quant.megatron.runtime import megatron_runtime
 
 GPU = torch.cuda.is_available()
 DEVICE, VOCABULARY, LENGTH = "cuda" if GPU else "cpu", 3000, 384 if GPU else 96
@@ -141,6 +143,17 @@ def megatron_commands(size, folder):
     }
 
 
+def megatron_functions(folder):
+    with megatron_runtime() as runtime:
+        from te_quant.megatron.gpt import Layout, build_like
+
+        sizes = Layout().activate(seed=0)
+        model = build_like(runtime, Blueprint.read(folder / "model"), perform_initialization=False, **sizes)
+        yield "megatron.load_hf"
+        tq.megatron.load_hf(model, folder / "model")
+        yield None
+
+
 def invoked(lines):
     for name, line in lines.items():
         yield f"te-quant {name}"
@@ -187,6 +200,7 @@ def main():
             columns[name] |= timed(invoked(commands(SIZES[name], folder)))
         for name, folder in zip(order, folders, strict=True):
             columns[name] |= timed(invoked(megatron_commands(SIZES[name], folder)))
+            columns[name] |= timed(megatron_functions(folder))
     print(" | ".join(["", "Call", *columns, ""]).strip())
     for row in columns["small"]:
         print(" | ".join(["", row, *(f"{column[row]:.2g}" for column in columns.values()), ""]).strip())

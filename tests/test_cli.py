@@ -19,7 +19,7 @@ from te_quant.cli import app
 from te_quant.cli.export import FORMATS
 from te_quant.export import LAYOUTS
 from te_quant.huggingface.evaluation import score
-from te_quant.megatron import read_recipe
+from te_quant.megatron import read_recipe, text
 from te_quant.megatron.text import Corpus, read_text
 from tests.support.language_models import tiny, word_tokenizer
 from tests.support.launch import kill, run, start
@@ -189,6 +189,15 @@ def test_by_default_it_starts_from_gptq_and_resumes_with_its_scales(pretrained, 
     resumed = on_counting(pretrained, tmp_path, *options)
     assert "step 4/4" not in resumed and "Calibrating" not in resumed
     assert files(tmp_path / "export") == exported
+
+
+def test_enough_text_is_read_for_more_samples_than_steps(pretrained, tmp_path, monkeypatch):
+    from te_quant.cli.train import _pretrained
+
+    monkeypatch.setattr(text, "FEWEST_READ", 1)
+    chosen = {"steps": 1, "samples": 40, "batch_size": 4, "seq_len": 32}
+    job, corpus = _pretrained(chosen, str(pretrained / "model"), str(pretrained / "text.txt"), tmp_path)
+    assert sum(map(len, corpus.first_batches(job.samples))) == 40
 
 
 def test_a_run_is_not_resumed_from_other_weights_or_damaged_files(pretrained, tmp_path):

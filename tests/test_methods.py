@@ -1,14 +1,16 @@
 """The calibration methods, on tiny models of transformers."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import te_quant as tq
-from te_quant import Format, QuantizationError, Recipe
+from te_quant import Format, QuantizationError, Recipe, cpu_products
 from te_quant.methods import GPTQ, Percentile, SmoothQuant
 from te_quant.patches.layer import layers
 from tests.support.language_models import assert_same_outputs, fake_quantized_weights, logits, tiny
@@ -196,6 +198,28 @@ def test_a_failure_in_a_late_layer_names_it_and_loses_nothing(method):
     with pytest.raises(QuantizationError, match=r"^model\.layers\.1\.mlp\.down_proj: .*NaN or infinity in its input"):
         tq.calibrate(model, forward_loop, method=method)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe"])
+def test_a_cpu_without_bf16_instructions_multiplies_in_float32(kind, monkeypatch):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
+                sizes[args[-1].dtype] += args[-1].numel() * args[-2].shape[-2]
+            return func(*args, **kwargs or {})
+
+    def run(slow):
+        monkeypatch.setattr(cpu_products, "slow_dtypes", lambda: slow)
+        model = copy.deepcopy(original)
+        sizes.clear()
+        with Products():
+            tq.quantize(model, INT4, lambda model: [model.base_model(ids) for ids in BATCHES.cpu()], method="gptq")
+        return sizes[torch.bfloat16], [row.output_error for row in tq.report(model) if not row.left_out]
+
+    sizes, original = Counter(), with_outliers(kind, torch.bfloat16).cpu()
+    (before, expected), (after, errors) = run(set()), run({torch.bfloat16})
+    assert 0 < after < 0.1 * before  # the first call of the first layer is the model's own
+    assert errors == pytest.approx(expected, rel=0.1)
 
 
 def test_positive_zero_points():

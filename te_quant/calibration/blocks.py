@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from te_quant.cpu_products import quick_products
 from te_quant.errors import QuantizationError
 from te_quant.patches.layer import Layer, layers
 from te_quant.patches.swap import Override
@@ -40,8 +41,10 @@ class Block:
     states: list[Any]
 
     def output(self, batch: int) -> Any:
-        state = self.states[batch]  # which a layer may add to in place
-        return self.calls[batch](self.module, state.clone() if isinstance(state, Tensor) else state)
+        state, call = self.states[batch], self.calls[batch]
+        with quick_products(state, *call.args, *call.kwargs.values()):
+            hidden = state.clone() if isinstance(state, Tensor) else state  # a layer may add to it in place
+            return call(self.module, hidden)
 
     def run(self, before_each: Callable[[], object] = lambda: None) -> None:
         for batch in range(len(self.calls)):

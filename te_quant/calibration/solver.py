@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from te_quant.cpu_products import quick_products
 from te_quant.formats import Format, reference
 from te_quant.formats.reference import Scales
 from te_quant.numerics import kernels, uses_triton
@@ -32,7 +33,9 @@ class Factor(NamedTuple):
 
     def squared_outputs(self, weights: Tensor) -> Tensor:
         """The sum of the squared outputs that [matrix, out, in] weights give on the calibration data, to a percent."""
-        outputs = weights.bfloat16().gather(2, self.order[:, None].expand_as(weights)) @ self.lower.bfloat16()
+        ordered = weights.bfloat16().gather(2, self.order[:, None].expand_as(weights))
+        with quick_products(ordered):
+            outputs = torch.bmm(ordered, self.lower.bfloat16())
         damped, own = (
             torch.linalg.vector_norm(x, dim=(1, 2), dtype=torch.float32).square() for x in (outputs, weights)
         )

@@ -12,11 +12,12 @@ from te_quant.errors import QuantizationError
 
 VOCABULARY = 256
 HELD_OUT_SEQUENCES = 2048
+FEWEST_READ = 2**21
 
 
 def enough_for(steps: int, batch_size: int, sequence_length: int) -> int:
     """How many tokens or bytes of a data set to read: twice what training takes, and never very few."""
-    return max(2 * steps * batch_size * sequence_length, 2**21)
+    return max(2 * steps * batch_size * sequence_length, FEWEST_READ)
 
 
 def read_text(dataset: str | Path | None, characters: int | None = None) -> str:

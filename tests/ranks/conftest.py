@@ -16,8 +16,8 @@ libraries.set_up()
 
 from te_quant.megatron.runtime import import_megatron  # noqa: E402
 
-TIMEOUT = timedelta(seconds=120)
 RUNTIME = import_megatron()
+TIMEOUT = timedelta(seconds=600 if RUNTIME.gpu else 120)  # one rank may wait while another compiles kernels
 RANK, WORLD = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
