@@ -195,7 +195,7 @@ def test_enough_text_is_read_for_more_samples_than_steps(pretrained, tmp_path, m
     from te_quant.cli.train import _pretrained
 
     monkeypatch.setattr(text, "FEWEST_READ", 1)
-    chosen = {"steps": 1, "samples": 40, "batch_size": 4, "seq_len": 32}
+    chosen = {"recipe": Recipe.preset("w8a16"), "seed": 0, "steps": 1, "samples": 40, "batch_size": 4, "seq_len": 32}
     job, corpus = _pretrained(chosen, str(pretrained / "model"), str(pretrained / "text.txt"), tmp_path)
     assert sum(map(len, corpus.first_batches(job.samples))) == 40
 
