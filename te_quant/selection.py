@@ -9,7 +9,7 @@ from te_quant.errors import suggest
 from te_quant.patches.families import family_of
 from te_quant.patches.torch_layers import Embedding, Router
 from te_quant.recipe import Formats, Recipe
-from te_quant.structure import LANGUAGE_MODELS, ROLES, Place, is_a
+from te_quant.structure import ROLES, Place
 
 OUTPUT_LAYERS = ("output_layer", "lm_head", "embed_out")
 _CLASSIFIERS = ("score", "classifier", "qa_outputs")
@@ -36,17 +36,7 @@ def special_kind(place: Place) -> str | None:
         return "a router"
     if place.leaf in OUTPUT_LAYERS or _is_head(place):
         return "the output layer"
-    return "a layer outside the language model" if _is_in_tower(place) else None
-
-
-def _is_in_tower(place: Place) -> bool:
-    """A vision or audio encoder of a generative model of transformers, or its projector. Text never reaches them."""
-    models = [around.module for around in place.ancestors() if is_a(around.module, "transformers.PreTrainedModel")]
-    return (
-        set(place.name.split(".")).isdisjoint(LANGUAGE_MODELS)
-        and any(name in model._modules for model in models for name in LANGUAGE_MODELS)
-        and any(hasattr(model, "generate") for model in models)
-    )
+    return "a layer outside the language model" if place.is_in_tower() else None
 
 
 def _is_head(place: Place) -> bool:

@@ -23,8 +23,6 @@ ROLES = {
     "attention": re.compile(r"attn|attention"),
     "mlp": re.compile(r"(^|[._])(mlp|ffn|moe|feed_forward|experts)(\.|$)"),
 }
-LANGUAGE_MODELS = "language_model", "text_model"
-"""What multimodal models call their part for text."""
 FSDP_MARK = "_is_fsdp_managed_module"
 _WRAPPERS = {
     "deepspeed.DeepSpeedEngine",
@@ -127,6 +125,15 @@ class Place:
     def has_role(self, role: str) -> bool:
         grouped = role != "attention" and is_a(self.module, "transformer_engine.GroupedLinear")
         return grouped or ROLES[role].search(self.name) is not None
+
+    def is_in_tower(self) -> bool:
+        """In a vision or audio encoder of a model of transformers, or in its projector. Text never reaches them.
+
+        A model that has a `text_model` and does not generate, such as CLIP, has two towers of equal standing.
+        """
+        models = [around.module for around in self.ancestors() if is_a(around.module, "transformers.PreTrainedModel")]
+        parts = {"language_model", *("text_model" for model in models if hasattr(model, "generate"))}
+        return parts.isdisjoint(self.name.split(".")) and any(parts & model._modules.keys() for model in models)
 
     def megatron_experts(self) -> Any:
         return self.inside("megatron.TEGroupedMLP", "megatron.SequentialMLP")

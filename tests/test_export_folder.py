@@ -95,6 +95,12 @@ def test_a_file_in_an_exports_inner_folder_is_kept(model, tmp_path):
         tq.export(model, tmp_path / "out")
 
 
+def test_a_buffer_may_hold_infinite_bounds(model, tmp_path):
+    model.model.norm.register_buffer("bounds", torch.tensor([-torch.inf, torch.inf]))
+    tq.export(model, tmp_path / "out")
+    assert load_file(tmp_path / "out" / "model.safetensors")["model.norm.bounds"].isinf().all()
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_an_unquantized_weight_that_is_not_finite_is_an_error(model, value, tmp_path):
     model.model.norm.weight.data[3] = value

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import te_quant as tq
 from te_quant import Format, QuantizationError, Recipe
+from te_quant.calibration.blocks import decoder_layers
 from te_quant.huggingface.layerwise import quantize_checkpoint
 from te_quant.huggingface.samples import read_samples
 from te_quant.methods import GPTQ
@@ -38,6 +39,7 @@ def whole(source, recipe, samples, method="max"):
 
 KILLED_IN_THE_SECOND_LAYER = """
 import os, signal
+from te_quant.calibration.blocks import decoder_layers
 from te_quant.cli import main
 from te_quant.export.unfinished import Unfinished
 finish = Unfinished.finish_layer
@@ -213,13 +215,19 @@ def test_gptq_leaves_out_a_vision_tower_that_is_larger_than_the_language_model(t
     assert_same_outputs(tq.load(tmp_path / "rounded", device=DEVICE), logits(theirs))
 
 
-def test_a_tower_beside_a_text_model_is_left_out_only_if_the_model_generates():
+@pytest.mark.parametrize(
+    ("build", "stack", "has_tower"),
+    [
+        (transformers.SmolVLMForConditionalGeneration, "model.text_model.layers", False),
+        (transformers.Gemma3ForSequenceClassification, "model.language_model.layers", False),
+        (transformers.CLIPModel, "vision_model.encoder.layers", True),
+    ],
+)
+def test_a_tower_is_left_out_only_beside_a_language_model(build, stack, has_tower):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
-    parts = {"text_config": sizes | {"vocab_size": 97, "pad_token_id": 0}, "vision_config": sizes}
-    for build, config, has_tower in (
-        (transformers.SmolVLMForConditionalGeneration, transformers.SmolVLMConfig, False),
-        (transformers.CLIPModel, transformers.CLIPConfig, True),
-    ):
-        names = [row.name for row in tq.report(tq.quantize(build(config(**parts)), "w4a16")) if not row.left_out]
-        assert any("text_model" in name for name in names)
-        assert any("text_model" not in name for name in names) == has_tower
+    text, vision = {"vocab_size": 97, "pad_token_id": 0, "head_dim": 32}, {"num_hidden_layers": 3}
+    model = build(build.config_class(text_config=sizes | text, vision_config=sizes | vision))
+    names = [row.name for row in tq.report(tq.quantize(model, "w4a16")) if not row.left_out]
+    assert any(name.startswith(stack) for name in names)
+    assert any("vision" in name for name in names) == has_tower
+    assert decoder_layers(model) == list(model.get_submodule(stack))

@@ -1,6 +1,7 @@
 """Training with the Trainer of transformers, and the forward and backward passes that it runs."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -74,6 +75,22 @@ def test_scales_between_two_loads_of_the_weights_are_not_lost_silently(method):
             use(twin)
     twin.load_state_dict(scales, strict=False) if method == "mse" else tq.calibrate(twin)
     assert_same_tensors(exported(twin), exported(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "files"),
+    [
+        ("qwen3_moe", tq.Recipe.preset("w4a16", only=["experts"]), ["te_quant", "gate_up_proj", ""]),
+        ("llama", "nvfp4", [r"te_quant\.(?!input)", ""]),
+    ],
+)
+def test_nor_however_the_second_load_is_divided(kind, recipe, files):
+    state, twin = tq.quantize(tiny(kind), recipe, loop, method="mse").state_dict(), tq.prepare(tiny(kind), recipe)
+    twin.load_state_dict({key: x for key, x in tiny(kind).state_dict().items() if "lm_head" not in key}, strict=False)
+    for pattern in files:
+        twin.load_state_dict({key: state.pop(key) for key in list(state) if re.search(pattern, key)}, strict=False)
+    with pytest.raises(tq.QuantizationError, match="between two loads"):
+        exported(twin)
 
 
 def test_a_prepared_models_folder_opens_unless_that_would_lose_scales(tmp_path):

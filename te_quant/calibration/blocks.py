@@ -12,7 +12,7 @@ from te_quant.cpu_products import quick_products
 from te_quant.errors import QuantizationError
 from te_quant.patches.layer import Layer, layers
 from te_quant.patches.swap import Override
-from te_quant.structure import LANGUAGE_MODELS, Model, chunks, is_a, unwrap
+from te_quant.structure import Model, chunks, is_a, unwrap, walk
 
 
 class Enough(Exception):
@@ -62,8 +62,10 @@ class Block:
 
 def decoder_layers(model: nn.Module) -> Sequence[nn.Module]:
     """The list of modules that holds the most parameters, if there is one. A vision tower does not count."""
-    text = next((module for name, module in model.named_modules() if name.endswith(LANGUAGE_MODELS)), model)
-    lists = [module for module in text.modules() if isinstance(module, nn.ModuleList)]
+    text = next((module for name, module in model.named_modules() if name.endswith("language_model")), model)
+    lists = [
+        place.module for place in walk(text) if isinstance(place.module, nn.ModuleList) and not place.is_in_tower()
+    ]
     return list(max(lists, key=_size, default=()))
 
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from glob import escape
-from math import isfinite
+from math import isfinite, isnan
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -125,7 +125,8 @@ def require_finite(entry: Entry) -> None:
     # PyTorch has no maximum of FP8.
     if isinstance(content, Tensor) and content.is_floating_point() and content.itemsize > 1 and content.numel():
         low, high = map(float, content.detach().aminmax())
-        if not isfinite(high) or (name.endswith("weight") and not isfinite(low)):  # a mask can hold -inf
+        is_learned = name.endswith(("weight", "bias"))  # masks and bounds can be infinite
+        if isnan(high) or (is_learned and not (isfinite(low) and isfinite(high))):
             raise QuantizationError(f"{name} holds NaN or infinity; export a checkpoint from before that.")
 
 

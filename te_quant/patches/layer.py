@@ -246,10 +246,11 @@ class Layer(Site):
         if weights:
             if not any(CHILD in name.split(".") for name in self._loaded):
                 self.switches.weights_loading_on = self.device()
-                self.quantizers.chosen_in_doubt = not ours and self._chosen_came_last
+                in_doubt = self._chosen_came_last or (self.quantizers.chosen_in_doubt and bool(self._loaded))
+                self.quantizers.chosen_in_doubt = in_doubt and not any(name.endswith((*CHOSEN, FLAG)) for name in ours)
             self.weights_changed()
-        if arriving:
-            self._chosen_came_last = not weights and any(name.endswith(CHOSEN) for name in arriving)
+        self._chosen_came_last |= any(name.endswith(CHOSEN) for name in arriving)
+        self._chosen_came_last &= not weights
         self._loaded |= arriving
 
     def detach(self) -> None:

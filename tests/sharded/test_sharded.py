@@ -19,7 +19,7 @@ from te_quant.patches.layer import layers
 from tests.sharded.layouts import Ddp, Fsdp, FsdpByLinear, FsdpMixed, Plain, Zero2, Zero3, ZeroInit, alone
 from tests.support.language_models import IDS
 from tests.support.machine import DEVICE
-from tests.support.placed import assert_same_tensors, exported, loop
+from tests.support.placed import assert_same_tensors, checksums, exported, loop, pretrained
 from tests.support.samples import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -168,6 +168,18 @@ def test_changes_are_written_back_and_shards_restored_after_an_error(layout):
             raise ZeroDivisionError
     assert [(type(parameter), parameter.shape) for parameter in run.model.parameters()] == placed
     torch.testing.assert_close(run.model(IDS).logits, plain.model(IDS).logits)
+
+
+@pytest.mark.parametrize("layout", [Fsdp, Zero3])
+def test_source_files_keep_their_checksums(layout, folder):
+    run, source = layout("llama"), folder / f"source{dist.get_rank()}"
+    with alone():
+        run.model.save_pretrained(source)
+    before = checksums(source)
+    run.model = run.module = pretrained(source).to(DEVICE)
+    quantized(run, "after", "w4a16", method="gptq").step(own_ids())
+    tq.export(run.model, folder / "export")
+    assert before and checksums(source) == before
 
 
 def test_a_new_parameter_is_written_back_to_the_shards():
