@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 
-def quick_products(*values: object) -> AbstractContextManager[object]:
-    """For work on the device of the first tensor among `values`.
+def quick_products(x: Tensor | None) -> AbstractContextManager[object]:
+    """For work on the device of `x`.
 
     PyTorch's own loops for such a CPU take 8 to 70 times as long as its float32 GEMM. Both sum in float32.
     """
-    first = next((value for value in values if isinstance(value, Tensor)), None)
-    return _InFloat32() if first is not None and first.device.type == "cpu" and slow_dtypes() else nullcontext()
+    return _InFloat32() if x is not None and x.device.type == "cpu" and slow_dtypes() else nullcontext()
 
 
 @cache

@@ -41,10 +41,9 @@ class Block:
     states: list[Any]
 
     def output(self, batch: int) -> Any:
-        state, call = self.states[batch], self.calls[batch]
-        with quick_products(state, *call.args, *call.kwargs.values()):
-            hidden = state.clone() if isinstance(state, Tensor) else state  # a layer may add to it in place
-            return call(self.module, hidden)
+        state = self.states[batch]  # which a layer may add to in place
+        with quick_products(state if isinstance(state, Tensor) else next(self.module.parameters(), None)):
+            return self.calls[batch](self.module, state.clone() if isinstance(state, Tensor) else state)
 
     def run(self, before_each: Callable[[], object] = lambda: None) -> None:
         for batch in range(len(self.calls)):
