@@ -191,12 +191,20 @@ class Quantizers(nn.Module):
                 f"{self.site.name}: its weight scales were loaded between two loads of its weights; load them again if "
                 "they belong to the second, or else call te_quant.calibrate."
             )
-        whole, blocks = map(self._present, CHOSEN)
+        whole, blocks = (self._beside(name, weights) for name in CHOSEN)
         whole = measured if whole is None else whole
         if whole is None:
             whole, rows = self._shared_extents("weight", weights)
             blocks = rows if blocks is None else blocks
         return QuantizedWeight(weights, self.formats["weight"], whole, blocks)
+
+    def _beside(self, name: str, weights: Matrices) -> Tensor | None:
+        """A load that assigns tensors to an empty model does not say beforehand where its weights will be."""
+        if (extent := self._present(name)) is not None:
+            first = weights if isinstance(weights, Tensor) else weights[0]
+            if extent.device != first.device and not first.is_meta:
+                extent = self._buffers[name] = _normal(extent, first.device)
+        return extent
 
     def held(self) -> dict[str, Tensor | None]:
         """What `hold` needs to bring the present state back."""
