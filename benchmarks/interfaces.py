@@ -143,14 +143,32 @@ def megatron_commands(size, folder):
     }
 
 
-def megatron_functions(folder):
+def megatron_functions(size, folder):
     with megatron_runtime() as runtime:
-        from te_quant.megatron.gpt import Layout, build_like
+        from megatron.core import dist_checkpointing
 
-        sizes = Layout().activate(seed=0)
-        model = build_like(runtime, Blueprint.read(folder / "model"), perform_initialization=False, **sizes)
+        from te_quant.megatron.gpt import Layout, build_like, wrap
+        from te_quant.megatron.steps import run_batch
+
+        settings = Layout().activate(seed=0) | {"perform_initialization": False}
+        (model,), (teacher,) = (build_like(runtime, Blueprint.read(folder / "model"), **settings) for _ in range(2))
+        tq.megatron.load_hf(teacher, folder / "model")
         yield "megatron.load_hf"
         tq.megatron.load_hf(model, folder / "model")
+        yield None
+        tq.prepare(model, "nvfp4a16")
+        (saved := folder / "saved").mkdir()
+        dist_checkpointing.save(model.sharded_state_dict(), saved)
+        yield "megatron.read_recipe"
+        tq.megatron.read_recipe(saved)
+        yield "megatron.loading_from, with the load"
+        with tq.megatron.loading_from(model, saved):
+            model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), saved))
+        yield None
+        wrapped = wrap([model])
+        yield "forward and backward in megatron.distill"
+        with tq.megatron.distill(wrapped, teacher):
+            run_batch(wrapped, torch.randint(VOCABULARY, (size.sequences, LENGTH + 1)), 4, backward=True)
         yield None
 
 
@@ -200,7 +218,7 @@ def main():
             columns[name] |= timed(invoked(commands(SIZES[name], folder)))
         for name, folder in zip(order, folders, strict=True):
             columns[name] |= timed(invoked(megatron_commands(SIZES[name], folder)))
-            columns[name] |= timed(megatron_functions(folder))
+            columns[name] |= timed(megatron_functions(SIZES[name], folder))
     print(" | ".join(["", "Call", *columns, ""]).strip())
     for row in columns["small"]:
         print(" | ".join(["", row, *(f"{column[row]:.2g}" for column in columns.values()), ""]).strip())

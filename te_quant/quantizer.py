@@ -176,34 +176,34 @@ class Quantizers(nn.Module):
         first = weights if isinstance(weights, Tensor) else weights[0]
         # A replayed CUDA graph runs no Python, so it must hold the quantization itself.
         if not switches.reusing or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return self._quantize_weight(weights)
+            return self._quantize_weight(weights, first.device)
         identity = identity_of(first)
         if switches.reused is None or switches.reused_identity != identity:
             known = self.site.reused_extent() if switches.reused is None else None
             switches.forget_weight()
-            switches.reused, switches.reused_identity = self._quantize_weight(weights, known), identity
+            switches.reused, switches.reused_identity = self._quantize_weight(weights, first.device, known), identity
             switches.reused.kept = {}
         return switches.reused
 
-    def _quantize_weight(self, weights: Matrices, measured: Tensor | None = None) -> QuantizedWeight:
+    def _quantize_weight(
+        self, weights: Matrices, device: torch.device, measured: Tensor | None = None
+    ) -> QuantizedWeight:
         if self.chosen_in_doubt:
             raise QuantizationError(
                 f"{self.site.name}: its weight scales were loaded between two loads of its weights; load them again if "
                 "they belong to the second, or else call te_quant.calibrate."
             )
-        whole, blocks = (self._beside(name, weights) for name in CHOSEN)
+        whole, blocks = (self._moved(name, device) for name in CHOSEN)
         whole = measured if whole is None else whole
         if whole is None:
             whole, rows = self._shared_extents("weight", weights)
             blocks = rows if blocks is None else blocks
         return QuantizedWeight(weights, self.formats["weight"], whole, blocks)
 
-    def _beside(self, name: str, weights: Matrices) -> Tensor | None:
+    def _moved(self, name: str, device: torch.device) -> Tensor | None:
         """A load that assigns tensors to an empty model does not say beforehand where its weights will be."""
-        if (extent := self._present(name)) is not None:
-            first = weights if isinstance(weights, Tensor) else weights[0]
-            if extent.device != first.device and not first.is_meta:
-                extent = self._buffers[name] = _normal(extent, first.device)
+        if (extent := self._present(name)) is not None and extent.device != device and device.type != "meta":
+            extent = self._buffers[name] = _normal(extent, device)
         return extent
 
     def held(self) -> dict[str, Tensor | None]:

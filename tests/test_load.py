@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import te_quant as tq
@@ -278,3 +280,12 @@ def test_a_gptq_file_under_the_wrong_version_is_refused(files, message, tmp_path
 def test_options_of_transformers_are_refused_by_name(options, tmp_path):
     with pytest.raises(QuantizationError, match=f"{next(iter(options))}.*'auto'"):
         tq.load(tmp_path, **options)
+
+
+def test_parts_of_small_tensors_do_not_each_parse_the_header(tmp_path, monkeypatch):
+    tensors = {f"expert{index}": torch.randn(6, 4) for index in range(50)} | {"large": torch.randn(2048, 2048)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    monkeypatch.setattr("te_quant.weights.checkpoint.safe_open", opening := Mock(wraps=safe_open))
+    checkpoint, index = Checkpoint(tmp_path), (slice(2, 5), slice(1, 3))
+    assert all(torch.equal(checkpoint.part(key, index), tensor[index]) for key, tensor in tensors.items())
+    assert opening.call_count <= 3

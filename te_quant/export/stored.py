@@ -29,6 +29,7 @@ class Stored:
     shape: tuple[int, int] = (1, 1)
     kind: str = "linear"
     taken: set[str] = field(default_factory=set)
+    device: torch.device | str = "cpu"
 
     def __contains__(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.checkpoint
@@ -40,7 +41,7 @@ class Stored:
     def take(self, suffix: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
         if suffix not in self:
             raise self.error(suffix, "is missing; copy the checkpoint again")
-        tensor = self.checkpoint[f"{self.name}.{suffix}"]
+        tensor = self.checkpoint[f"{self.name}.{suffix}"].to(self.device)
         self.taken.add(f"{self.name}.{suffix}")
         if self.kind == "conv1d" and suffix == "weight":
             tensor = tensor.t().contiguous()
@@ -72,9 +73,10 @@ class Stored:
         size = group_size or columns
         if groups in self:
             group, order = self.take(groups, (columns,), torch.int32, torch.int64).long().sort(stable=True)
-            if not torch.equal(group, torch.arange(columns) // size):
+            unmoved = torch.arange(columns, device=self.device)
+            if not torch.equal(group, unmoved // size):
                 raise self.error(groups, f"does not divide the columns into groups of {size}; check group_size")
-            codes, order = (codes, None) if torch.equal(order, torch.arange(columns)) else (codes[:, order], order)
+            codes, order = (codes, None) if torch.equal(order, unmoved) else (codes[:, order], order)
         offset = torch.full_like(scale, 2 ** (bits - 1))
         zero_point = offset if zero_point is None else zero_point.float()
         symmetric = bits in (2, 4, 8) and torch.equal(zero_point, offset)

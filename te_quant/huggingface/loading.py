@@ -36,8 +36,8 @@ def load_model(location: Location, device: Any, dtype: torch.dtype | None, trust
     checkpoint = Checkpoint(location)
     quantization = quantization_of(checkpoint)
     shell = empty_model(checkpoint, dtype, trust_remote_code)
-    reader = PackedReader(checkpoint, quantization, shell) if quantization else None
-    gemms = {key: gemm.to(device) for key, gemm in reader.gemms()} if reader else {}
+    reader = PackedReader(checkpoint, quantization, shell, device) if quantization else None
+    gemms = dict(reader.gemms()) if reader else {}
     caches = reader.caches() if reader else {}
     state = {key: _plain(checkpoint, key) for key in checkpoint if not (reader and key in reader.taken)}
     # transformers fills in the rest, and meets each packed weight as one number that is repeated.
@@ -98,17 +98,17 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None, trust_remote_
 
 
 class PackedReader:
-    """The quantized part of a checkpoint."""
+    """The quantized part of a checkpoint, repacked on the device where it will run."""
 
-    def __init__(self, checkpoint: Checkpoint, quantization: Quantization, shell: Any) -> None:
-        self.checkpoint, self.quantization, self.shell = checkpoint, quantization, shell
+    def __init__(self, checkpoint: Checkpoint, quantization: Quantization, shell: Any, device: torch.device) -> None:
+        self.checkpoint, self.quantization, self.shell, self.device = checkpoint, quantization, shell, device
         self.taken: set[str] = set()
         self.modules = {key.rpartition(".")[0] for key in checkpoint}
 
     def _stored(self, name: str, shape: tuple[int, int], kind: str) -> Stored:
         """A checkpoint may have been saved from the model without its head, as GPT-2's was."""
         name = name if name in self.modules else name.removeprefix(f"{self.shell.base_model_prefix}.")
-        return Stored(self.checkpoint, name, shape, kind, self.taken)
+        return Stored(self.checkpoint, name, shape, kind, self.taken, self.device)
 
     def gemms(self, keys: Container[str] | None = None) -> Iterator[tuple[str, PackedGemm]]:
         """The packed weights one by one, under their parameters' names: all, or those among `keys`."""
@@ -134,7 +134,7 @@ class PackedReader:
             return None
         if plain or len(inputs) > 1:
             raise (plain or [stored])[0].error("weight", f"is missing, or not quantized as the rest of {matrix.key} is")
-        quantizers = Quantizers(inputs=inputs.pop())
+        quantizers = Quantizers(inputs=inputs.pop()).to(self.device)
         quantizers.site.name = matrix.key.removesuffix(".weight")
         _hold(quantizers, "input", scales)
         count = len(matrix.experts) or 1

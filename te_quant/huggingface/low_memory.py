@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
-from math import prod
 from typing import Any
 
 import torch
@@ -30,24 +29,9 @@ from te_quant.patches.layer import Layer
 from te_quant.patches.swap import Current, Swap
 from te_quant.preparation import plan
 from te_quant.recipe import Recipe
+from te_quant.weights.checkpoint import Unread
 
-_WORTH_MAPPING = 2**22  # elements, which take longer to copy than a file's header takes to parse
 _ONE_BY_ONE = "HF_DEACTIVATE_ASYNC_LOAD"
-
-
-@dataclass
-class _Unread:
-    """A tensor of a checkpoint. transformers would keep whole files mapped, and every page read would stay resident."""
-
-    path: str
-    file: Any
-    key: str
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        if prod(self.file.get_slice(self.key).get_shape()) < _WORTH_MAPPING:
-            return self.file.get_tensor(self.key)[index]
-        with safe_open(self.path, "pt") as mapped:  # a mapping of its own, which ends with the tensor
-            return mapped.get_slice(self.key)[index]
 
 
 @dataclass
@@ -74,9 +58,9 @@ class _Load:
         self.tied = {layer for layer in layers if f"{layer.name}.weight" in tied}
         self.device_map = packed_device_map(model, layers, self.device_map, self.max_memory, self.gpu_share)
         with ExitStack() as stack:
-            if state is None and files[0].endswith(".safetensors"):
+            if state is None and files[0].endswith(".safetensors"):  # transformers would keep whole files mapped
                 opened = {path: stack.enter_context(safe_open(path, "pt", backend="pread")) for path in files}
-                state = {key: _Unread(path, file, key) for path, file in opened.items() for key in file.offset_keys()}
+                state = {key: Unread(path, file, key) for path, file in opened.items() for key in file.offset_keys()}
             stack.enter_context(_without_reading_ahead())
             stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._arrive))
             return original(model, state, files, config, **more)

@@ -49,7 +49,7 @@ class Shell:
         self.checkpoint = checkpoint = Checkpoint(location)
         self.device = torch.device(device)
         empty = empty_model(checkpoint, dtype or _stored_dtype(checkpoint), trust_remote_code)
-        self._reader = _packed_reader(checkpoint, empty) if packed else None
+        self._reader = _packed_reader(checkpoint, empty, self.device) if packed else None
         shapes = {key: gemm.shape for key, gemm in self._reader.gemms()} if self._reader else {}
         caches = self._reader.caches() if self._reader else {}
         self._plain = PlainTensors(checkpoint, self._reader.taken if self._reader else ())
@@ -198,7 +198,7 @@ class Shell:
         self._place({key: values[id(self.slots[key])] for key in keys if id(self.slots[key]) in values})
         for key, gemm in self._reader.gemms(set(keys)) if self._reader else ():
             module, _, parameter = key.rpartition(".")
-            install(self.model.get_submodule(module), parameter, gemm.to(self.device))
+            install(self.model.get_submodule(module), parameter, gemm)
         self.checkpoint.release()
 
     def run(self, batches: Sequence[Tensor]) -> None:
@@ -232,9 +232,9 @@ def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
     return next((dtype for dtype in map(checkpoint.float_type, checkpoint) if dtype and dtype.itemsize > 1), None)
 
 
-def _packed_reader(checkpoint: Checkpoint, empty: Any) -> PackedReader | None:
+def _packed_reader(checkpoint: Checkpoint, empty: Any, device: torch.device) -> PackedReader | None:
     config = checkpoint.config.get("quantization_config")
     if isinstance(config, dict) and str(config.get("quant_method")) not in LAYOUTS:
         return None  # it is read as FP8, or refused there
     quantization = quantization_of(checkpoint)
-    return quantization and PackedReader(checkpoint, quantization, empty)
+    return quantization and PackedReader(checkpoint, quantization, empty, device)

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from te_quant.collectives import together
@@ -122,11 +121,7 @@ class Pretrained:
 
     def read(self, name: str, first_row: int, rows: int, columns: tuple[slice, ...]) -> Tensor:
         key, _, expert, offset = self.stored[name]
-        index: Any = (*expert, slice(offset + first_row, offset + first_row + rows), *columns)
-        if (file := self.checkpoint.file(key)).suffix != ".safetensors":
-            return self.checkpoint[key][index]
-        with safe_open(file, "pt") as tensors:
-            return tensors.get_slice(key)[index]
+        return self.checkpoint.part(key, (*expert, slice(offset + first_row, offset + first_row + rows), *columns))
 
 
 def _fill(holding: Holding, pretrained: Pretrained, grid: Grid) -> None:
@@ -141,15 +136,15 @@ def _fill(holding: Holding, pretrained: Pretrained, grid: Grid) -> None:
     owners = torch.tensor(theirs.sizes, device="cpu")
     owners = torch.repeat_interleave(owners).repeat(theirs.turns)
     before, own = owners[:start], owners[start : start + part.shape[0]]
-    first_expert = grid.ep.rank() * len(holding.tensors)
-    for expert, tensor in enumerate(holding.tensors, first_expert):
-        values = torch.zeros(part.shape, dtype=torch.float32 if part.zero_centred else part.dtype, device="cpu")
-        for index, name in enumerate(theirs.names):
-            first_row = int((before == index).sum())
-            rows = (own == index).nonzero()[: max(theirs.rows[index] - first_row, 0), 0]
-            if len(rows):
-                stored = pretrained.read(name.replace("*", str(expert)), first_row, len(rows), columns)
-                values[rows] = stored.to(values.dtype)
+    device, dtype, shares = holding.tensors[0].device, torch.float32 if part.zero_centred else part.dtype, []
+    for index, name in enumerate(theirs.names):
+        first_row = int((before == index).sum())
+        if len(rows := (own == index).nonzero()[: max(theirs.rows[index] - first_row, 0), 0]):
+            shares.append((name, first_row, rows.to(device)))
+    for expert, tensor in enumerate(holding.tensors, grid.ep.rank() * len(holding.tensors)):
+        values = torch.zeros(part.shape, dtype=dtype, device=device)
+        for name, first_row, rows in shares:
+            values[rows] = pretrained.read(name.replace("*", str(expert)), first_row, len(rows), columns).to(values)
         if tensor.dtype != part.dtype:
             tensor.data = tensor.data.to(part.dtype)
         tensor.copy_(values - 1 if part.zero_centred else values)

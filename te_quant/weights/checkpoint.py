@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from hashlib import sha256
+from math import prod
 from os import SEEK_CUR, PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.pt", "*[0-9]bit*.sa
 
 _COUNTS, _MOST = re.compile(r"(num|n)_(hidden_|local_|routed_)?(layers?|experts)"), 4096
 _PAGE, _PAGES = 4096, 256
+_WORTH_MAPPING = 2**22  # elements, which take longer to copy than a file's header takes to parse
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
@@ -34,6 +37,21 @@ _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 class _Header(NamedTuple):
     shape: tuple[int, ...]
     float_type: torch.dtype | None
+
+
+@dataclass
+class Unread:
+    """A tensor in an open safetensors file, of which an index reads a part. No page of the file stays resident."""
+
+    path: Location
+    file: Any
+    key: str
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if prod(self.file.get_slice(self.key).get_shape()) < _WORTH_MAPPING:
+            return self.file.get_tensor(self.key)[index]
+        with safe_open(self.path, "pt") as mapped:  # a mapping of its own, which ends with the tensor
+            return mapped.get_slice(self.key)[index]
 
 
 def locate(location: Location, weights: bool = True) -> Path:
@@ -134,6 +152,12 @@ class Checkpoint(Mapping[str, Tensor]):
     def float_type(self, key: str) -> torch.dtype | None:
         """The tensor's type, unless it holds integers."""
         return self._headers[self._files[key]][key].float_type
+
+    def part(self, key: str, index: Any) -> Tensor:
+        """Some of a tensor, for a caller that copies it at once: it may be a view of the file."""
+        if (path := self._files[key]).suffix != ".safetensors":
+            return self._unpickle(path)[key].detach()[index]
+        return Unread(path, self._open(path), key)[index]
 
     def rows(self, key: str, rows: slice) -> Tensor:
         """A copy of part of a tensor of floats, such as a few of a stack of experts.
