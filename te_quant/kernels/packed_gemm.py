@@ -57,19 +57,37 @@ def _scale_index(run, row, S: tl.constexpr):
 
 
 @triton.jit
-def _load_scales(scales, zero_points, global_scale, index, F: tl.constexpr):
-    """The step, and the integer code that stands for zero."""
-    step = tl.load(scales + index)
-    if F.scale_type == "e8m0":
-        step = tl.maximum(step.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+def _load_ahead(scales, HOPPER: tl.constexpr):
+    """16-bit scales get a register each. Triton would put two in one, and so wait for them long before their use."""
+    if HOPPER and scales.dtype.element_ty.primitive_bitwidth == 16:
+        stored = tl.inline_asm_elementwise("ld.global.u16 $0, [$1];", "=r,l", [scales], tl.uint32, False, 1)
+    else:
+        stored = tl.load(scales)
+    return stored
+
+
+@triton.jit
+def _step(stored, scales, global_scale, F: tl.constexpr):
+    if stored.dtype == tl.uint32:
+        kind: tl.constexpr = "bf16" if scales.dtype.element_ty == tl.bfloat16 else "f16"
+        program: tl.constexpr = "{ .reg .b16 h; cvt.u16.u32 h, $1; cvt.f32." + kind + " $0, h; }"
+        stored = tl.inline_asm_elementwise(program, "=r,r", [stored], tl.float32, True, 1)
+    elif F.scale_type == "e8m0":
+        stored = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     elif global_scale is not None:
-        step = scaled_step(step.to(tl.float32), global_scale)
+        stored = scaled_step(stored.to(tl.float32), global_scale)
+    return stored.to(tl.float32)
+
+
+@triton.jit
+def _load_zero(zero_points, index, F: tl.constexpr):
+    """The integer code that stands for zero."""
     if zero_points is None:
         zero = 1 << (F.bits - 1)
     else:
         byte = tl.load(zero_points + index // (8 // F.bits)).to(tl.int32)
         zero = (byte >> index % (8 // F.bits) * F.bits) & ((1 << F.bits) - 1)
-    return step.to(tl.float32), zero
+    return zero
 
 
 @triton.jit
@@ -181,12 +199,14 @@ def matmul_kernel(
     rows_exist = True if S.outputs % ROWS == 0 else row < S.outputs
     whole = None if global_scale is None else tl.load(global_scale)
     total = tl.zeros((ROWS, TOKENS), tl.float32)
+    upcoming = _load_ahead(scales + _scale_index(first * runs, row, S), HOPPER)
     for done in range(0, share, TILES):
         exists = True if share * SPLITS == count else first + done < count
         packed = tl.load(words, rows_exist & exists, 0)
         for group in tl.static_range(0, runs, runs_per_scale):
-            index = _scale_index((first + done) * runs + group, row, S)
-            step, zero = _load_scales(scales, zero_points, whole, index, F)
+            at = (first + done) * runs + group
+            step, zero = _step(upcoming, scales, whole, F), _load_zero(zero_points, _scale_index(at, row, S), F)
+            upcoming = _load_ahead(scales + _scale_index(at + runs_per_scale * TILES, row, S), HOPPER)
             if HOPPER and global_scale is not None:  # an opaque copy, or Triton lays the weight out for 8-bit values
                 step = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [step], tl.float32, False, 1)
             sums = tl.zeros((ROWS, TOKENS), tl.float32)
@@ -244,7 +264,8 @@ def unpack_kernel(
     run, word = tl.program_id(1) * RUNS + tl.arange(0, RUNS)[None, :, None], tl.arange(0, 16)[None, None, :]
     mask = (row < S.outputs) & (run < S.inputs // 16)
     whole = None if global_scale is None else tl.load(global_scale)
-    step, zero = _load_scales(scales, zero_points, whole, _scale_index(run, row, S), F)
+    index = _scale_index(run, row, S)
+    step, zero = _step(tl.load(scales + index), scales, whole, F), _load_zero(zero_points, index, F)
     packed = tl.load(words + (run // runs * S.outputs + row) * 16 + word, mask, 0)
     values = decode(_numbers(packed, run % runs * F.bits, zero, F), step, LARGEST)
     tl.store(result + row.to(tl.int64) * S.inputs + run * 16 + word, values.to(result.dtype.element_ty), mask)
