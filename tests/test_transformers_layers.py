@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 import te_quant as tq
+from te_quant import quantized_weight
 from tests.support.machine import DEVICE
 from tests.support.samples import relative_error
 
@@ -102,6 +104,23 @@ def test_one_of_the_two_gemms_can_be_skipped(skipped, kept):
     tq.quantize(model, tq.Recipe.preset("nvfp4a16", only=["experts"], skip=[f"*.{skipped}"]))
     torch.testing.assert_close(model(tokens).logits, twin(tokens).logits)
     assert tq.report(model)[f"{EXPERTS}.{skipped}"].left_out == f"skipped by '*.{skipped}'"
+
+
+def test_backward_quantizes_each_stack_of_experts_once_and_keeps_no_copy(monkeypatch):
+    model = tq.quantize(
+        build("qwen3_moe", **SIZES, **MOES["qwen3_moe"]), tq.Recipe.preset("nvfp4a16", only=["experts"])
+    )
+    loss, copies = model(torch.arange(16, device=DEVICE)[None]).logits.sum(), []
+    round_trip = quantized_weight.round_trip
+
+    def recording(*args):
+        copies.append(StorageWeakRef((result := round_trip(*args)).untyped_storage()))
+        return result
+
+    monkeypatch.setattr(quantized_weight, "round_trip", recording)
+    for passes in (1, 2):
+        loss.backward(retain_graph=True)
+        assert [copy.expired() for copy in copies] == [True] * 2 * passes
 
 
 def test_the_step_projection_of_mamba_is_refused():

@@ -40,12 +40,22 @@ def _made_again_in_backward(quantized: QuantizedWeight, weight: Tensor, address:
     if quantized.kept is not None or torch._C._autograd._top_saved_tensors_default_hooks(False):
         return nullcontext()
     value = quantized.value_later(lambda: _matrices(weight))
+    views = 0
+    waiting: list[Tensor] = []  # each expert saves a view, and one copy of the stack serves them all
 
     def pack(x: Tensor) -> Any:
-        return (x.shape, x.stride(), x.storage_offset()) if x.untyped_storage().data_ptr() == address else x.detach()
+        nonlocal views
+        if x.untyped_storage().data_ptr() != address:
+            return x.detach()
+        views += 1
+        return x.shape, x.stride(), x.storage_offset()
 
     def unpack(saved: Any) -> Tensor:
-        return saved if isinstance(saved, Tensor) else value().as_strided(*saved)
+        if isinstance(saved, Tensor):
+            return saved
+        if not waiting:
+            waiting.extend([value()] * views)
+        return waiting.pop().as_strided(*saved)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
