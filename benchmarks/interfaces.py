@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -130,6 +131,7 @@ def commands(size, folder):
         "quantize --method gptq": f"quantize {folder}/model --output {folder}/b --method gptq {data} {samples}",
         "gptq": f"gptq --model {folder}/model --save {folder}/c --wbits 4 {data} --nsamples {size.sequences}",
         "eval": f"eval {folder}/a --reference {folder}/model {data} --windows {size.sequences}",
+        "eval --layer-by-layer": f"eval {folder}/a --layer-by-layer {data} --windows {size.sequences}",
         "report": f"report {folder}/model {data} --windows {size.sequences} --plot {folder}/a.png",
     }
 
@@ -165,10 +167,27 @@ def megatron_functions(size, folder):
         with tq.megatron.loading_from(model, saved):
             model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), saved))
         yield None
-        wrapped = wrap([model])
+        wrapped, tokens = wrap([model]), torch.randint(VOCABULARY, (size.sequences, LENGTH + 1))
         yield "forward and backward in megatron.distill"
         with tq.megatron.distill(wrapped, teacher):
-            run_batch(wrapped, torch.randint(VOCABULARY, (size.sequences, LENGTH + 1)), 4, backward=True)
+            run_batch(wrapped, tokens, 4, backward=True)
+        yield None
+        job = SimpleNamespace(model=tq.remove(wrapped))
+        yield "QuantizationHook, calibration and a step"
+        hook = tq.megatron.QuantizationHook("nvfp4", lambda chunks: run_batch(chunks, tokens, 4))
+        hook.pre_wrap([model])
+        hook.on_train_start(job)
+        hook.on_train_step_start(job)
+        run_batch(wrapped, tokens, 4, backward=True)
+        hook.on_train_step_end(job)
+        if runtime.transformer_engine:
+            yield None
+            tq.remove(wrapped)
+            yield "forward and backward in patches"
+            with contextlib.ExitStack() as patches:
+                for patch in (tq.patches.linear, tq.patches.layernorm_linear, tq.patches.grouped_linear):
+                    patches.enter_context(patch(tq.patches.Quantizers("nvfp4", "mxfp8")))
+                run_batch(wrapped, tokens, 4, backward=True)
         yield None
 
 

@@ -1,16 +1,16 @@
 """compressed-tensors, which vLLM, SGLang and transformers read."""
 
 import json
-import re
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_quant.export.layout import Loaded, for_all_experts, is_output_layer, regex
+from te_quant.export.layout import Loaded, compiled, for_all_experts, is_output_layer, regex
 from te_quant.export.source import Module, Outline
 from te_quant.export.stored import FLOATS, CheckpointError, Stored
 from te_quant.formats import Format
@@ -235,8 +235,8 @@ def _scheme_of(config: dict[str, Any], stored: Stored) -> dict[str, Any]:
     if config.get("transform_config") or (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise CheckpointError(f"{path}: rotated and sparse checkpoints cannot be loaded.")
     targets = {target: group for group in config["config_groups"].values() for target in group["targets"]}
-    patterns = (target for target in targets if target.startswith("re:") and re.match(target[3:], stored.name))
-    for target in (stored.name, *patterns, "Embedding" if stored.kind == "embedding" else "Linear"):
+    patterns = (target for target in targets if target.startswith("re:") and compiled(target[3:]).match(stored.name))
+    for target in chain([stored.name], patterns, ["Embedding" if stored.kind == "embedding" else "Linear"]):
         if target in targets:
             return targets[target]
     raise CheckpointError(f"{path}: {stored.name} is quantized, but none of the config_groups targets it.")

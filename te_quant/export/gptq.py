@@ -1,6 +1,5 @@
 """GPTQ: integer weights, transposed. Version 1 stores each zero point less one, and version 2 as it is."""
 
-import re
 from functools import cache
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from te_quant.errors import QuantizationError
-from te_quant.export.layout import Loaded, is_output_layer, regex, unquantized
+from te_quant.export.layout import Loaded, compiled, is_output_layer, regex, unquantized
 from te_quant.export.source import Module, Outline
 from te_quant.export.stored import Stored
 from te_quant.formats import Format
@@ -106,7 +105,7 @@ def read(config: dict[str, Any], stored: Stored) -> Loaded | None:
 def _overrides(config: dict[str, Any], name: str) -> dict[str, Any]:
     """GPTQModel's settings for single layers. The first pattern that matches counts."""
     rules = (config.get("dynamic") or {}).items()
-    return next((rule for key, rule in rules if key[:2] != "-:" and re.match(key.removeprefix("+:"), name)), {})
+    return next((rule for key, rule in rules if key[:2] != "-:" and compiled(key.removeprefix("+:")).match(name)), {})
 
 
 def _zero_points(config: dict[str, Any], stored: Stored, words: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,6 +16,8 @@ from te_quant.formats.reference import Scales
 from te_quant.selection import OUTPUT_LAYERS
 
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+compiled = cache(re.compile)
+"""A config can have a pattern for each layer, and `re` remembers only 512."""
 
 
 class Loaded(NamedTuple):

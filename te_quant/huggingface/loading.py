@@ -1,6 +1,6 @@
 """A checkpoint as a model of transformers, whose quantized layers are packed and never held unquantized."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -103,6 +103,7 @@ class PackedReader:
     def __init__(self, checkpoint: Checkpoint, quantization: Quantization, shell: Any, device: torch.device) -> None:
         self.checkpoint, self.quantization, self.shell, self.device = checkpoint, quantization, shell, device
         self.taken: set[str] = set()
+        self.matrices = {matrix.key: matrix for matrix in matrices(shell)}
         self.modules = {key.rpartition(".")[0] for key in checkpoint}
 
     def _stored(self, name: str, shape: tuple[int, int], kind: str) -> Stored:
@@ -110,12 +111,12 @@ class PackedReader:
         name = name if name in self.modules else name.removeprefix(f"{self.shell.base_model_prefix}.")
         return Stored(self.checkpoint, name, shape, kind, self.taken, self.device)
 
-    def gemms(self, keys: Container[str] | None = None) -> Iterator[tuple[str, PackedGemm]]:
+    def gemms(self, keys: Iterable[str] | None = None) -> Iterator[tuple[str, PackedGemm]]:
         """The packed weights one by one, under their parameters' names: all, or those among `keys`."""
         names = Names(self.shell)
-        for matrix in matrices(self.shell):
-            if (keys is None or matrix.key in keys) and (gemm := self._gemm(matrix, names.pieces(matrix))) is not None:
-                yield matrix.key, gemm
+        for key in self.matrices if keys is None else keys:
+            if (matrix := self.matrices.get(key)) and (gemm := self._gemm(matrix, names.pieces(matrix))) is not None:
+                yield key, gemm
 
     def _gemm(self, matrix: Matrix, pieces: dict[str, range]) -> PackedGemm | None:
         packed: list[Piece] = []

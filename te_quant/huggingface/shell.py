@@ -196,7 +196,7 @@ class Shell:
                 value = value.to(self.device, self.slots[name].dtype).contiguous()
                 values[id(self.slots[name])] = nn.Parameter(value, requires_grad=False)
         self._place({key: values[id(self.slots[key])] for key in keys if id(self.slots[key]) in values})
-        for key, gemm in self._reader.gemms(set(keys)) if self._reader else ():
+        for key, gemm in self._reader.gemms(keys) if self._reader else ():
             module, _, parameter = key.rpartition(".")
             install(self.model.get_submodule(module), parameter, gemm)
         self.checkpoint.release()

@@ -36,6 +36,9 @@ class FusedExperts(Layer):
     def weights(self) -> list[Tensor]:
         return list(self._stack(self.place.leaf).detach())
 
+    def assign(self, expert: int, matrix: Tensor) -> None:
+        self._stack(self.place.leaf).detach()[expert].copy_(matrix)
+
     def biases(self) -> list[Tensor]:
         return list(getattr(self.module, f"{self.place.gemm}_bias")) if self.module.has_bias else []
 

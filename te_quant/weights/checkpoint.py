@@ -48,7 +48,8 @@ class Unread:
     key: str
 
     def __getitem__(self, index: Any) -> Tensor:
-        if prod(self.file.get_slice(self.key).get_shape()) < _WORTH_MAPPING:
+        shape = self.file.get_slice(self.key).get_shape()
+        if len(shape) < 3 and prod(shape) < _WORTH_MAPPING:  # a stack is asked once for each expert
             return self.file.get_tensor(self.key)[index]
         with safe_open(self.path, "pt") as mapped:  # a mapping of its own, which ends with the tensor
             return mapped.get_slice(self.key)[index]
