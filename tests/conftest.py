@@ -27,6 +27,26 @@ def seeded():
 
 
 @pytest.fixture
+def record_copies(monkeypatch):
+    """Starts a list that gets a weak reference to each quantized copy of a weight."""
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    from te_quant import quantized_weight
+
+    copies, round_trip = [], quantized_weight.round_trip
+
+    def recording(*args):
+        copies.append(StorageWeakRef((result := round_trip(*args)).untyped_storage()))
+        return result
+
+    def start():
+        monkeypatch.setattr(quantized_weight, "round_trip", recording)
+        return copies
+
+    return start
+
+
+@pytest.fixture
 def triton_kernels(monkeypatch):
     """te_quant takes its Triton paths, wherever the test's tensors are."""
     if not GPU:

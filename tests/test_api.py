@@ -8,11 +8,10 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 import te_quant as tq
-from te_quant import Format, Recipe, quantized_weight
+from te_quant import Format, Recipe
 from te_quant.formats import reference
 from te_quant.recipe import PRESETS
 from tests.support.machine import DEVICE
@@ -177,10 +176,9 @@ def test_fused_weights_are_measured_once_unless_one_has_changed(monkeypatch):
     assert torch.equal(inside, model.k_proj(x))
 
 
-def test_reuse_weights_quantizes_each_weight_once(monkeypatch):
-    layer, x, calls = tq.quantize(nn.Linear(32, 8).to(DEVICE), "nvfp4a16"), torch.ones(1, 32, device=DEVICE), []
-    round_trip = quantized_weight.round_trip
-    monkeypatch.setattr(quantized_weight, "round_trip", lambda *args: calls.append(1) or round_trip(*args))
+def test_reuse_weights_quantizes_each_weight_once(record_copies):
+    layer, x = tq.quantize(nn.Linear(32, 8).to(DEVICE), "nvfp4a16"), torch.ones(1, 32, device=DEVICE)
+    calls = record_copies()
     with tq.reuse_weights(layer):
         first = layer(x)
         with tq.reuse_weights(layer):
@@ -213,15 +211,8 @@ def test_later_microbatches_add_their_gradient_in_the_gemm_only_where_nothing_el
     assert len(seen) == (way == "after")
 
 
-def test_microbatches_in_flight_hold_no_copy_of_the_weight(monkeypatch):
-    layer, copies = tq.quantize(nn.Linear(32, 8).to(DEVICE), "nvfp4a16"), []
-    round_trip = quantized_weight.round_trip
-
-    def recording(*args):
-        copies.append(StorageWeakRef((result := round_trip(*args)).untyped_storage()))
-        return result
-
-    monkeypatch.setattr(quantized_weight, "round_trip", recording)
+def test_microbatches_in_flight_hold_no_copy_of_the_weight(record_copies):
+    layer, copies = tq.quantize(nn.Linear(32, 8).to(DEVICE), "nvfp4a16"), record_copies()
     outputs = [layer(torch.ones(1, 32, device=DEVICE, requires_grad=True)) for _ in range(3)]
     assert [copy.expired() for copy in copies] == [True] * 3
     sum(outputs).sum().backward()

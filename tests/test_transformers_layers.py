@@ -5,11 +5,9 @@ import copy
 import pytest
 import torch
 import transformers
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 import te_quant as tq
-from te_quant import quantized_weight
 from tests.support.machine import DEVICE
 from tests.support.samples import relative_error
 
@@ -106,18 +104,11 @@ def test_one_of_the_two_gemms_can_be_skipped(skipped, kept):
     assert tq.report(model)[f"{EXPERTS}.{skipped}"].left_out == f"skipped by '*.{skipped}'"
 
 
-def test_backward_quantizes_each_stack_of_experts_once_and_keeps_no_copy(monkeypatch):
+def test_backward_quantizes_each_stack_of_experts_once_and_keeps_no_copy(record_copies):
     model = tq.quantize(
         build("qwen3_moe", **SIZES, **MOES["qwen3_moe"]), tq.Recipe.preset("nvfp4a16", only=["experts"])
     )
-    loss, copies = model(torch.arange(16, device=DEVICE)[None]).logits.sum(), []
-    round_trip = quantized_weight.round_trip
-
-    def recording(*args):
-        copies.append(StorageWeakRef((result := round_trip(*args)).untyped_storage()))
-        return result
-
-    monkeypatch.setattr(quantized_weight, "round_trip", recording)
+    loss, copies = model(torch.arange(16, device=DEVICE)[None]).logits.sum(), record_copies()
     for passes in (1, 2):
         loss.backward(retain_graph=True)
         assert [copy.expired() for copy in copies] == [True] * 2 * passes
