@@ -3,6 +3,7 @@
 import math
 import re
 from pydoc_data.topics import topics
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 import te_quant as tq
 from te_quant import QuantizationError
 from te_quant.cli.eval import evaluate
+from te_quant.huggingface import loading
 from tests.support.language_models import quantized, tiny, word_tokenizer
 from tests.support.machine import GPU
 
@@ -49,6 +51,14 @@ def test_perplexity_and_divergence(folder, capsys):
         },
         rel=2e-4,
     )
+
+
+def test_scoring_layer_by_layer_lists_the_models_matrices_once(folder, capsys, monkeypatch):
+    tq.export(quantized(tiny(num_hidden_layers=3), "w4a16"), folder / "out")
+    word_tokenizer().save_pretrained(folder / "out")
+    monkeypatch.setattr(loading, "matrices", listing := Mock(wraps=loading.matrices))
+    assert figures(capsys, folder / "out", folder / "text", seq_len=300, layer_by_layer=True)["perplexity"] > 1
+    assert listing.call_count == 1
 
 
 def test_what_cannot_be_scored_says_why(folder):

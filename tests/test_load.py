@@ -1,6 +1,7 @@
 """`load` on files as other tools write them, and on damaged ones."""
 
 import json
+import re
 import shutil
 from unittest.mock import Mock
 
@@ -289,3 +290,14 @@ def test_parts_of_small_tensors_do_not_each_parse_the_header(tmp_path, monkeypat
     checkpoint, index = Checkpoint(tmp_path), (slice(2, 5), slice(1, 3))
     assert all(torch.equal(checkpoint.part(key, index), tensor[index]) for key, tensor in tensors.items())
     assert opening.call_count <= 3
+
+
+def test_a_configs_patterns_are_not_compiled_again_for_each_layer(tmp_path, monkeypatch):
+    tq.export(quantized("llama", "w4a16"), tmp_path / "out")
+    config = json.loads((path := tmp_path / "out" / "config.json").read_text())
+    patterns = [rf"absent\.{index}$" for index in range(600)]  # more than `re` remembers
+    config["quantization_config"]["config_groups"]["group_0"]["targets"] += [f"re:{each}" for each in patterns]
+    path.write_text(json.dumps(config))
+    monkeypatch.setattr("re._compiler.compile", compiling := Mock(wraps=re._compiler.compile))
+    tq.load(tmp_path / "out", device=DEVICE)
+    assert [call.args[0] for call in compiling.call_args_list].count(patterns[0]) == 1
