@@ -8,6 +8,8 @@ import transformers
 from torch.nn import functional
 
 import te_quant as tq
+from te_quant.patches.layer import layers
+from te_quant.patches.stand_in import stand_in
 from tests.support.machine import DEVICE
 from tests.support.samples import relative_error
 
@@ -112,6 +114,24 @@ def test_backward_quantizes_each_stack_of_experts_once_and_keeps_no_copy(record_
     for passes in (1, 2):
         loss.backward(retain_graph=True)
         assert [copy.expired() for copy in copies] == [True] * 2 * passes
+
+
+@pytest.mark.parametrize("name", MOES)
+def test_backward_raises_if_a_stack_of_experts_has_changed(name):
+    model = tq.quantize(build(name, **SIZES, **MOES[name]), tq.Recipe.preset("nvfp4a16", only=["experts"]))
+    loss = model(torch.arange(16, device=DEVICE)[None]).logits.sum()
+    model.get_submodule(EXPERTS).down_proj.detach().neg_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_backward_raises_if_the_input_of_a_stand_in_has_changed():
+    layer, x = tq.quantize(torch.nn.Linear(32, 32).to(DEVICE), "nvfp4a16"), torch.randn(4, 32, device=DEVICE)
+    with stand_in(next(iter(layers(layer))).quantizers, layer.weight) as weight:
+        loss = functional.linear(x, weight).sum()
+    x.neg_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_the_step_projection_of_mamba_is_refused():

@@ -39,6 +39,12 @@ def without_padding(x: Tensor, counts: Tensor) -> Tensor:
     return x.masked_fill(padding.view(*x.shape[:-1], 1), 0)
 
 
+def require_version(tensor: Tensor, version: int | None) -> None:
+    """The check that autograd makes only of the tensors that it saves itself."""
+    if tensor._version != version:
+        raise RuntimeError("a weight or an input was modified by an inplace operation between forward and backward.")
+
+
 class Weights(NamedTuple):
     """A layer's weights in one call, and where their gradients go."""
 
@@ -65,9 +71,7 @@ class Weights(NamedTuple):
         return list(values_of(self.tensors[0])) if self.is_stack else self.tensors
 
     def require_unchanged(self) -> None:
-        """The check that autograd makes of saved tensors, which the weights are not."""
-        if self.tensors[0]._version != self.version:
-            raise RuntimeError("a weight was modified by an inplace operation between forward and backward.")
+        require_version(self.tensors[0], self.version)
 
     def in_graph(self, quantizers: Quantizers, x: Tensor) -> list[Tensor]:
         """Each weight in the graph costs a node and a hook, which over many experts take longer than the GEMMs."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from te_quant.formats.reference import Matrices
+from te_quant.patches.direct import require_version
 from te_quant.quantized_weight import QuantizedWeight
 from te_quant.quantizer import Quantizers
 
@@ -46,16 +47,18 @@ def _made_again_in_backward(quantized: QuantizedWeight, weight: Tensor, address:
     def pack(x: Tensor) -> Any:
         nonlocal views
         if x.untyped_storage().data_ptr() != address:
-            return x.detach()
+            return x.detach(), x._version, None
         views += 1
-        return x.shape, x.stride(), x.storage_offset()
+        return weight, weight._version, (x.shape, x.stride(), x.storage_offset())
 
     def unpack(saved: Any) -> Tensor:
-        if isinstance(saved, Tensor):
-            return saved
+        tensor, version, view = saved
+        require_version(tensor, version)
+        if view is None:
+            return tensor
         if not waiting:
             waiting.extend([value()] * views)
-        return waiting.pop().as_strided(*saved)
+        return waiting.pop().as_strided(*view)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
