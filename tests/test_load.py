@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from random import Random
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -14,6 +16,8 @@ from safetensors.torch import load_file, save_file
 import te_quant as tq
 from te_quant import QuantizationError
 from te_quant.export import write_export
+from te_quant.export.layout import regex
+from te_quant.export.patterns import Patterns
 from te_quant.weights.checkpoint import Checkpoint
 from tests.support.language_models import IDS, logits, quantized, tiny, with_kv_cache
 from tests.support.machine import DEVICE
@@ -174,6 +178,9 @@ DAMAGE = {
     r"safetensors: .*weight_scale is .* calls for": config(lambda c: group(c)["weights"].update(strategy="channel")),
     r"config\.json does not describe": config(lambda c: group(c)["weights"].pop("num_bits")),
     r"config\.json does not describe .*group_size": config(lambda c: group(c)["weights"].update(strategy="group")),
+    r"config\.json .*cannot have 99 bits": config(lambda c: group(c)["weights"].update(type="int", num_bits=99)),
+    r"config\.json .*'\*\.mlp' is not a regular": config(lambda c: group(c).update(targets=["re:*.mlp"])),
+    r"config\.json .*\(' is not a regular": config(lambda c: group(c).update(targets=["re:" + "(" * 2000])),
     r"config\.json: .* none of the config_groups": config(lambda c: group(c).update(targets=[])),
     r"config\.json: rotated": config(lambda c: c["quantization_config"].update(transform_config={"config_groups": {}})),
     r"config\.json: cannot load the quant_method 'awq'": config(
@@ -283,13 +290,42 @@ def test_options_of_transformers_are_refused_by_name(options, tmp_path):
         tq.load(tmp_path, **options)
 
 
-def test_parts_of_small_tensors_do_not_each_parse_the_header(tmp_path, monkeypatch):
+@pytest.mark.parametrize("padding", [0, 1])  # early releases of safetensors did not align the tensors
+def test_parts_of_tensors_do_not_each_parse_the_header(padding, tmp_path, monkeypatch):
     tensors = {f"expert{index}": torch.randn(6, 4) for index in range(50)} | {"large": torch.randn(2048, 2048)}
-    save_file(tensors, tmp_path / "model.safetensors")
-    monkeypatch.setattr("te_quant.weights.checkpoint.safe_open", opening := Mock(wraps=safe_open))
+    tensors |= {"stack": torch.randn(7, 5, 3).bfloat16(), "integers": torch.arange(24).view(6, 4)}
+    save_file(tensors, path := tmp_path / "model.safetensors", {"format": "pt"})
+    size = int.from_bytes((data := path.read_bytes())[:8], "little")
+    path.write_bytes((size + padding).to_bytes(8, "little") + data[8 : 8 + size] + b" " * padding + data[8 + size :])
     checkpoint, index = Checkpoint(tmp_path), (slice(2, 5), slice(1, 3))
+    monkeypatch.setattr("te_quant.weights.checkpoint.safe_open", opening := Mock(wraps=safe_open))
+    monkeypatch.setattr(json, "loads", parsing := Mock(wraps=json.loads))
     assert all(torch.equal(checkpoint.part(key, index), tensor[index]) for key, tensor in tensors.items())
-    assert opening.call_count <= 3
+    for expert, matrix in enumerate(tensors["stack"]):
+        assert torch.equal(checkpoint.part("stack", (expert, *index)), matrix[index])
+        assert torch.equal(checkpoint.rows("stack", slice(expert, expert + 1)), matrix[None])
+    assert opening.call_count + parsing.call_count == 1
+
+
+def test_a_module_gets_the_first_pattern_that_matches():
+    starts = [r"model\.layers\.1\.", r"model\.layers\.12\.", r"model\.layers\.1\.?", r"model.layers.\d+.", ".*", ""]
+    ends = ["mlp", r"mlp\.up_proj$", "attn|.*up_proj", "m?2", "lm_head"]
+    names = ["lm_head", *(f"model.layers.{n}.{leaf}" for n in (1, 2, 12) for leaf in ("mlp.up_proj", "mlp.x", "attn"))]
+    generator = Random(0)
+    for _ in range(300):
+        chosen = [generator.choice(starts) + generator.choice(ends) for _ in range(5)]
+        patterns = Patterns(zip(chosen, chosen, strict=True))
+        for name in names:
+            assert patterns.first(name) == next((each for each in chosen if re.match(each, name)), None)
+
+
+def test_the_patterns_of_other_layers_are_not_tried(monkeypatch):
+    tried = []
+    with monkeypatch.context() as patch:
+        patch.setattr(re, "compile", lambda pattern: SimpleNamespace(match=lambda name: tried.append(pattern)))
+        patterns = Patterns((regex(f"model.layers.{layer}.mlp.experts.*.up_proj"), layer) for layer in range(100))
+    patterns.first("model.layers.99.mlp.experts.3.up_proj")
+    assert len(tried) == 1
 
 
 def test_a_configs_patterns_are_not_compiled_again_for_each_layer(tmp_path, monkeypatch):

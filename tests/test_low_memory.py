@@ -36,7 +36,7 @@ def packed(folder, recipe, **options):
 )
 def test_same_bytes_as_loading_and_then_quantizing(kind, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(numerics, "_CPU_ELEMENTS", 5000)
-    monkeypatch.setattr("te_quant.weights.checkpoint._WORTH_MAPPING", 20000)
+    monkeypatch.setattr("te_quant.huggingface.low_memory._WORTH_MAPPING", 20000)
     tiny(kind, tie_word_embeddings=True).save_pretrained(tmp_path, max_shard_size="100KB")
     before, model = checksums(tmp_path), packed(tmp_path, recipe)
     plain = tq.quantize(pretrained(tmp_path).to(DEVICE), recipe)

@@ -3,16 +3,16 @@
 import json
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache
-from itertools import chain
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_quant.export.layout import Loaded, compiled, for_all_experts, is_output_layer, regex
+from te_quant.export.layout import Config, Loaded, for_all_experts, is_output_layer, regex
+from te_quant.export.patterns import Patterns
 from te_quant.export.source import Module, Outline
-from te_quant.export.stored import FLOATS, CheckpointError, Stored
+from te_quant.export.stored import FLOATS, CheckpointError, Stored, element_of
 from te_quant.formats import Format
 from te_quant.formats.bits import pack_bits, unpack_bits
 from te_quant.formats.encoded import Encoded
@@ -61,10 +61,10 @@ def _arguments(format: Format, is_input: bool) -> dict[str, Any]:
 
 
 def _format(arguments: dict[str, Any], is_input: bool) -> Format:
-    """The inverse of `_arguments`. Integers of other widths widen to the next that we have."""
+    """The inverse of `_arguments`."""
     bits, size, strategy = arguments["num_bits"], arguments.get("group_size"), arguments["strategy"]
     integer, two_levels = arguments["type"] == "int", strategy == "tensor_group"
-    element = f"int{next(wide for wide in (2, 4, 8) if wide >= bits)}" if integer else _FLOAT_ELEMENTS[bits]
+    element = element_of(bits) if integer else _FLOAT_ELEMENTS[bits]
     granularity = "group" if two_levels else {theirs: ours for ours, theirs in _STRATEGIES.items()}[strategy]
     powers_of_two = arguments.get("scale_dtype") == "torch.uint8" or not (integer or bits == 8)
     return Format(
@@ -172,7 +172,7 @@ def _on_device(shape: tuple[int, int], device: torch.device) -> Tensor:
     return torch.tensor(shape, dtype=torch.int64, device=device)
 
 
-def read(config: dict[str, Any], stored: Stored) -> Loaded | None:
+def read(config: Config, stored: Stored) -> Loaded | None:
     if "weight_scale" not in stored and "weight_packed" not in stored:
         return None
     scheme = _scheme_of(config, stored)
@@ -229,14 +229,19 @@ def _read_integers(stored: Stored, format: Format, bits: int, blocks: tuple[int,
     return stored.integers(codes, bits, format.group_size, scale, zero_point, "weight_g_idx")
 
 
-def _scheme_of(config: dict[str, Any], stored: Stored) -> dict[str, Any]:
+@lru_cache(1)
+def _targets(config: Config) -> tuple[dict[str, Any], Patterns[str]]:
+    targets = {target: group for group in config["config_groups"].values() for target in group["targets"]}
+    return targets, Patterns((target[3:], target) for target in targets if target.startswith("re:"))
+
+
+def _scheme_of(config: Config, stored: Stored) -> dict[str, Any]:
     """As in compressed-tensors, a name counts before a regular expression, and that before a class."""
     path = stored.checkpoint.folder / "config.json"
     if config.get("transform_config") or (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise CheckpointError(f"{path}: rotated and sparse checkpoints cannot be loaded.")
-    targets = {target: group for group in config["config_groups"].values() for target in group["targets"]}
-    patterns = (target for target in targets if target.startswith("re:") and compiled(target[3:]).match(stored.name))
-    for target in chain([stored.name], patterns, ["Embedding" if stored.kind == "embedding" else "Linear"]):
+    targets, patterns = _targets(config)
+    for target in (stored.name, patterns.first(stored.name), "Embedding" if stored.kind == "embedding" else "Linear"):
         if target in targets:
             return targets[target]
     raise CheckpointError(f"{path}: {stored.name} is quantized, but none of the config_groups targets it.")

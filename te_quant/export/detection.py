@@ -1,11 +1,11 @@
 """Which format a checkpoint is in, and its settings, from whichever file holds them."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from te_quant.documents import read_json
 from te_quant.errors import QuantizationError
-from te_quant.export.layout import Layout, Loaded
+from te_quant.export.layout import Config, Layout, Loaded
 from te_quant.export.stored import CheckpointError, Stored
 from te_quant.export.tensors import LAYOUTS
 from te_quant.weights.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ _SYNONYMS = {"wbits": "bits", "groupsize": "group_size"}  # GPTQ-triton's
 
 class Quantization(NamedTuple):
     layout: Layout
-    config: dict[str, Any]
+    config: Config
     path: Path
 
     def read(self, stored: Stored) -> Loaded | None:
@@ -24,7 +24,7 @@ class Quantization(NamedTuple):
             return self.layout.read(self.config, stored)
         except CheckpointError:
             raise
-        except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, StopIteration) as error:
+        except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
             raise QuantizationError(
                 f"{self.path} does not describe {stored.name} as its format prescribes "
                 f"({type(error).__name__}: {error}); use the file that was written with these weights."
@@ -56,4 +56,4 @@ def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
     method = config.get("quant_method") if isinstance(config, dict) else None
     if not isinstance(method, str) or method not in LAYOUTS:
         raise QuantizationError(f"{path}: cannot load the quant_method {method!r}, only {', '.join(LAYOUTS)}.")
-    return Quantization(LAYOUTS[method], {_SYNONYMS.get(key, key): value for key, value in config.items()}, path)
+    return Quantization(LAYOUTS[method], Config({_SYNONYMS.get(key, key): x for key, x in config.items()}), path)

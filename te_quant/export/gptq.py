@@ -1,13 +1,14 @@
 """GPTQ: integer weights, transposed. Version 1 stores each zero point less one, and version 2 as it is."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from te_quant.errors import QuantizationError
-from te_quant.export.layout import Loaded, compiled, is_output_layer, regex, unquantized
+from te_quant.export.layout import Config, Loaded, is_output_layer, regex, unquantized
+from te_quant.export.patterns import Patterns
 from te_quant.export.source import Module, Outline
 from te_quant.export.stored import Stored
 from te_quant.formats import Format
@@ -85,10 +86,10 @@ def _groups(columns: int, size: int, device: torch.device) -> Tensor:
     return torch.arange(columns, dtype=torch.int32, device=device) // size
 
 
-def read(config: dict[str, Any], stored: Stored) -> Loaded | None:
+def read(config: Config, stored: Stored) -> Loaded | None:
     if "qweight" not in stored:
         return None
-    config = config | _overrides(config, stored.name)
+    config = Config(config | (_overrides(config).first(stored.name) or {}))
     (rows, columns), bits = stored.shape, config["bits"]
     size = config["group_size"] if config["group_size"] > 0 else None
     groups = -(-columns // (size or columns))
@@ -102,10 +103,11 @@ def read(config: dict[str, Any], stored: Stored) -> Loaded | None:
     return Loaded(weight, order=order)
 
 
-def _overrides(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """GPTQModel's settings for single layers. The first pattern that matches counts."""
+@lru_cache(1)
+def _overrides(config: Config) -> Patterns[dict[str, Any]]:
+    """GPTQModel's settings for single layers."""
     rules = (config.get("dynamic") or {}).items()
-    return next((rule for key, rule in rules if key[:2] != "-:" and compiled(key.removeprefix("+:")).match(name)), {})
+    return Patterns((key.removeprefix("+:"), rule) for key, rule in rules if key[:2] != "-:")
 
 
 def _zero_points(config: dict[str, Any], stored: Stored, words: Tensor) -> Tensor:

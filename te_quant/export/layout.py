@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,8 +15,12 @@ from te_quant.formats.reference import Scales
 from te_quant.selection import OUTPUT_LAYERS
 
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
-compiled = cache(re.compile)
-"""A config can have a pattern for each layer, and `re` remembers only 512."""
+
+
+class Config(dict[str, Any]):
+    """A checkpoint's `quantization_config`. It is hashed by identity, so that what it yields can be cached."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 class Loaded(NamedTuple):
@@ -55,7 +58,7 @@ class Layout(Protocol):
         `scales` are those of a calibrated input, [1, 1] for each matrix. Nothing here may read the device.
         """
 
-    def read(self, config: dict[str, Any], stored: Stored) -> Loaded | None:
+    def read(self, config: Config, stored: Stored) -> Loaded | None:
         """The module, or None if it is not quantized."""
 
 

@@ -20,6 +20,13 @@ class CheckpointError(QuantizationError):
     """One that already names its file."""
 
 
+def element_of(bits: int) -> str:
+    """Integers of other widths widen to the next that we have."""
+    if bits not in range(1, 9):
+        raise ValueError(f"integers cannot have {bits!r} bits")
+    return f"int{next(wide for wide in (2, 4, 8) if wide >= bits)}"
+
+
 @dataclass
 class Stored:
     """`shape` is the [out, in] that the model's config gives the module, and `taken` the keys read so far."""
@@ -85,7 +92,7 @@ class Stored:
         scale, zero_point = (
             part.repeat_interleave(size // width, 1)[:, : columns // width] for part in (scale, zero_point)
         )
-        format = Format(f"int{next(wide for wide in (2, 4, 8) if wide >= bits)}", "group", width, symmetric=symmetric)
+        format = Format(element_of(bits), "group", width, symmetric=symmetric)
         if group_size is None:
             format = replace(format, granularity="row" if len(scale) == len(codes) else "tensor", group_size=None)
         grid = "signed" if symmetric and (scale < 0).any() else "full"

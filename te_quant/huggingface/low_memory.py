@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
+from math import prod
 from typing import Any
 
 import torch
@@ -29,9 +30,24 @@ from te_quant.patches.layer import Layer
 from te_quant.patches.swap import Current, Swap
 from te_quant.preparation import plan
 from te_quant.recipe import Recipe
-from te_quant.weights.checkpoint import Unread
 
+_WORTH_MAPPING = 2**22  # elements, which take longer to copy than a file's header takes to parse
 _ONE_BY_ONE = "HF_DEACTIVATE_ASYNC_LOAD"
+
+
+@dataclass
+class _Unread:
+    """A tensor in an open safetensors file, which an index reads. No page of the file stays resident."""
+
+    path: str
+    file: Any
+    key: str
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        if prod(self.file.get_slice(self.key).get_shape()) < _WORTH_MAPPING:
+            return self.file.get_tensor(self.key)[index]
+        with safe_open(self.path, "pt") as mapped:  # a mapping of its own, which ends with the tensor
+            return mapped.get_slice(self.key)[index]
 
 
 @dataclass
@@ -60,7 +76,7 @@ class _Load:
         with ExitStack() as stack:
             if state is None and files[0].endswith(".safetensors"):  # transformers would keep whole files mapped
                 opened = {path: stack.enter_context(safe_open(path, "pt", backend="pread")) for path in files}
-                state = {key: Unread(path, file, key) for path, file in opened.items() for key in file.offset_keys()}
+                state = {key: _Unread(path, file, key) for path, file in opened.items() for key in file.offset_keys()}
             stack.enter_context(_without_reading_ahead())
             stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._arrive))
             return original(model, state, files, config, **more)

@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from hashlib import sha256
 from math import prod
-from os import SEEK_CUR, PathLike
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -29,7 +29,6 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.pt", "*[0-9]bit*.sa
 
 _COUNTS, _MOST = re.compile(r"(num|n)_(hidden_|local_|routed_)?(layers?|experts)"), 4096
 _PAGE, _PAGES = 4096, 256
-_WORTH_MAPPING = 2**22  # elements, which take longer to copy than a file's header takes to parse
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
@@ -37,22 +36,6 @@ _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 class _Header(NamedTuple):
     shape: tuple[int, ...]
     float_type: torch.dtype | None
-
-
-@dataclass
-class Unread:
-    """A tensor in an open safetensors file, of which an index reads a part. No page of the file stays resident."""
-
-    path: Location
-    file: Any
-    key: str
-
-    def __getitem__(self, index: Any) -> Tensor:
-        shape = self.file.get_slice(self.key).get_shape()
-        if len(shape) < 3 and prod(shape) < _WORTH_MAPPING:  # a stack is asked once for each expert
-            return self.file.get_tensor(self.key)[index]
-        with safe_open(self.path, "pt") as mapped:  # a mapping of its own, which ends with the tensor
-            return mapped.get_slice(self.key)[index]
 
 
 def locate(location: Location, weights: bool = True) -> Path:
@@ -119,6 +102,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self._files = {key: path for key, path in self._files.items() if not _is_ours(key, path)}
         # Parsing the header of a shard of experts takes longer than reading one of its tensors.
         self._open = lru_cache(8)(partial(safe_open, framework="pt", backend="pread"))
+        self._offsets = cache(_read_offsets)
         self._unpickle = lru_cache(1)(_unpickle)
 
     @cached_property
@@ -158,7 +142,11 @@ class Checkpoint(Mapping[str, Tensor]):
         """Some of a tensor, for a caller that copies it at once: it may be a view of the file."""
         if (path := self._files[key]).suffix != ".safetensors":
             return self._unpickle(path)[key].detach()[index]
-        return Unread(path, self._open(path), key)[index]
+        if (dtype := self.float_type(key)) is None:
+            return self[key][index]
+        size = prod(shape := self.shape(key)) * dtype.itemsize
+        mapped = np.memmap(path, np.uint8, "c", self._offsets(path)[key], size)  # it ends with the tensor
+        return torch.from_numpy(mapped).view(dtype).view(shape)[index]
 
     def rows(self, key: str, rows: slice) -> Tensor:
         """A copy of part of a tensor of floats, such as a few of a stack of experts.
@@ -172,8 +160,7 @@ class Checkpoint(Mapping[str, Tensor]):
         part = torch.empty((stop - start, *shape), dtype=self.float_type(key), device="meta")
         data = bytearray(part.nbytes)
         with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            file.seek(header[key]["data_offsets"][0] + start * part[0].nbytes, SEEK_CUR)
+            file.seek(self._offsets(path)[key] + start * part[0].nbytes)
             if file.readinto(data) < len(data):
                 raise QuantizationError(f"{path} is truncated; copy it again.")
         return torch.frombuffer(data, dtype=part.dtype).view(part.shape)
@@ -235,6 +222,13 @@ def _read_headers(path: Path) -> dict[str, _Header]:
             return {key: _Header(tuple(x.get_shape()), _DTYPES.get(x.get_dtype())) for key, x in slices}
     except (SafetensorError, OSError) as error:
         raise QuantizationError(f"{path} is truncated or damaged ({error}); copy it again.") from error
+
+
+def _read_offsets(path: Path) -> dict[str, int]:
+    """Where each tensor starts in a safetensors file, which its library does not tell."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return {key: file.tell() + entry["data_offsets"][0] for key, entry in header.items() if key != "__metadata__"}
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
