@@ -31,7 +31,8 @@ test-slow: .venv/test-ready $(RELEASES)
 test-releases: .venv/test-ready $(addprefix .venv/releases/transformer-engine-, $(TE_RELEASES))
 	TE_RELEASES="$(TE_RELEASES)" CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 tests/test_suites.py::test_transformer_engine
 
-# In the active environment, which must have Transformer Engine, Megatron-Core 0.21 and pytest. One card is enough.
+# In the active environment, which must have Transformer Engine, Megatron-Core 0.21, DeepSpeed and pytest.
+# One card is enough.
 test-gpu:
 	$(PYTHON) -m pytest tests/te
 	$(PYTHON) -m pytest tests/test_kernels.py tests/test_encoded.py tests/test_packed_gemm.py tests/test_gptq_solver.py
@@ -39,7 +40,7 @@ test-gpu:
 	$(PYTHON) -m pytest tests/test_layerwise.py tests/test_post_training.py tests/test_cli.py tests/test_examples.py
 	$(PYTHON) -m pytest tests/test_transformers_layers.py tests/test_offload.py tests/test_low_memory.py tests/test_trainer.py
 	$(PYTHON) -m pytest tests/test_distillation.py tests/test_moving_scales.py tests/test_report.py
-	$(PYTHON) -m tests.support.launch 2 -m pytest -x tests/sharded -k 'not zero'
+	$(PYTHON) -m tests.support.launch 2 -m pytest -x tests/sharded
 	$(PYTHON) -m tests.support.launch 1 -m pytest -rP tests/ranks
 	$(PYTHON) -m tests.support.launch 2 -m pytest -x tests/ranks
 
