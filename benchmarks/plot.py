@@ -16,7 +16,7 @@ def draw(axes, rows):
     timed = [(place + 0.2, ratio) for place, ratio in zip(places, peer, strict=True) if ratio]
     theirs = axes.barh(*zip(*timed, strict=True), 0.4, color="#c9c9c9")
     for bars in (ours, theirs):
-        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8, bbox={"color": "white", "pad": 0})
     axes.set_yticks(places, [row["preset"] for row in rows])
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlim=(0, 2.2), title=rows[0]["model"])
     axes.spines[["top", "right"]].set_visible(False)
