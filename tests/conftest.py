@@ -54,6 +54,7 @@ def triton_kernels(monkeypatch):
         from tests.support import interpreter
 
         interpreter.behave_as_a_gpu(monkeypatch)
+        interpreter.skip_needless_work(monkeypatch)
         monkeypatch.setattr(numerics, "TRITON_DEVICES", {"cpu"})
 
 

@@ -1,12 +1,17 @@
-"""Triton's interpreter differs from a GPU in six operations that the kernels rely on."""
+"""Triton's interpreter differs from a GPU in six operations that the kernels rely on, and does needless work."""
+
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 _cast, _dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 _splat, _atomic = InterpreterBuilder.create_splat, InterpreterBuilder.create_atomic_rmw
+_launch, _patch_language = GridExecutor.__call__, interpreter._patch_lang
 
 
 def _fused_multiply_add(self, x, y, z):
@@ -59,3 +64,23 @@ def behave_as_a_gpu(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_fp_to_fp", _float8_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_splat", _mask_splat)
     monkeypatch.setattr(InterpreterBuilder, "create_atomic_rmw", _float_exchange)
+
+
+def _launch_patching_once(self, *args, **kwargs):
+    """The interpreter patches `triton.language` at each call of a device function, though it stays patched."""
+    scopes = {}
+
+    def patch_language(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = _patch_language(function)
+        return scopes[function.__module__]
+
+    with mock.patch.object(interpreter, "_patch_lang", patch_language):
+        return _launch(self, *args, **kwargs)
+
+
+def skip_needless_work(monkeypatch):
+    """The interpreter looks for overflow in each integer operation, and drops the result unless `debug` is set."""
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+    monkeypatch.setattr(GridExecutor, "__call__", _launch_patching_once)
