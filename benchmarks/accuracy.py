@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import te_quant as tq
+from te_quant.cpu_products import quick_products
 from te_quant.huggingface.evaluation import score
 
 RECIPES = {
@@ -29,8 +30,9 @@ def main(name, calibration, test, *cases):
     original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
 
     def forward_loop(model):
-        for ids in batches:
-            model.base_model(ids)
+        with quick_products(held_out):
+            for ids in batches:
+                model.base_model(ids)
 
     for case in cases:
         (recipe, _, method), model, start = case.partition(":"), copy.deepcopy(original), time.process_time()
@@ -46,7 +48,7 @@ def main(name, calibration, test, *cases):
                 method=method,
             )
         spent = time.process_time() - start
-        with tq.reuse_weights(model) if method else nullcontext():
+        with tq.reuse_weights(model) if method else nullcontext(), quick_products(held_out):
             print(f"{name} {case}: {score(model, held_out).perplexity:.2f} after {spent:.0f} CPU-seconds", flush=True)
 
 
